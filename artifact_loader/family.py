@@ -7,7 +7,7 @@ from functools import lru_cache
 from operator import getitem
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from artifact_loader.storage.fetcher import Pinned
+from artifact_loader.store.fetcher import Pinned
 from kernel_meta.arch import Device, parse_device
 from kernel_meta.caching import cached_property
 from kernel_meta.columns import Value, format_values
@@ -19,8 +19,8 @@ from kernel_meta.errors import (
     suggestion,
 )
 from kernel_meta.model import Row
-from kernel_meta.resolver import Request, Resolver
-from kernel_meta.rowsets import row_numbers
+from kernel_meta.resolve.resolver import Request, Resolver
+from kernel_meta.resolve.rowsets import row_numbers
 from kernel_meta.table import Table
 
 if TYPE_CHECKING:
@@ -195,7 +195,7 @@ class Family:
         device = runtime.current_device()
         entries = self.select(device, **request)
         if not entries:
-            from kernel_meta.misses import not_found
+            from kernel_meta.resolve.misses import not_found
 
             raise not_found(self.resolver, device, request)
         with ThreadPoolExecutor(_PRELOAD_THREADS) as pool:

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from artifact_loader.family import Family
 from artifact_loader.manifest import Manifest, read_manifest
 from artifact_loader.settings import Settings, read_settings
-from artifact_loader.storage.fetcher import Fetcher
-from artifact_loader.stores import open_store
+from artifact_loader.store.fetcher import Fetcher
+from artifact_loader.transports import open_store
 from kernel_meta.errors import IntegrityError, KernelNotFound, StoreUnavailable, suggestion
 from kernel_meta.names import parse_digest
 
@@ -27,7 +27,7 @@ class Registry(Mapping[str, Family]):
         self.settings = settings or read_settings()
         self.manifest = manifest if isinstance(manifest, Manifest) else read_manifest(manifest)
         if self.settings.trusted_keys:
-            from artifact_loader.signing import check_signature
+            from artifact_loader.manifest.signing import check_signature
 
             check_signature(self.manifest, self.settings.trusted_keys)
         locations = self.settings.stores or self.manifest.stores

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kernel_meta.misses import NearMiss
+    from kernel_meta.resolve.misses import NearMiss
 
 
 class ArtifactError(Exception):

@@ -9,8 +9,8 @@ from typing import Any
 
 import pytest
 
+from kernel_meta.analysis.presence import Requirement, read_requirements
 from kernel_meta.errors import ArtifactError
-from kernel_meta.presence import Requirement, read_requirements
 from kernel_presence_plugin.presence import presence_for
 
 

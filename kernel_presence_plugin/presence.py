@@ -11,11 +11,11 @@ from typing import Any
 import pytest
 
 from artifact_loader import AmbiguousRequest, ArtifactError, Entry, KernelNotFound, Registry
+from kernel_meta.analysis.presence import Requirement, run_check
+from kernel_meta.analysis.presence.findings import MOST_SHOWN, outcome_findings
+from kernel_meta.analysis.presence.formats import describe
+from kernel_meta.analysis.presence.requirements import Kind, parse_requirement
 from kernel_meta.arch import parse_device
-from kernel_meta.presence import Requirement, run_check
-from kernel_meta.presence.findings import MOST_SHOWN, outcome_findings
-from kernel_meta.presence.formats import describe
-from kernel_meta.presence.requirements import Kind, parse_requirement
 from kernel_presence_plugin import MANIFEST_OPTION, manifest_path
 
 _KEPT = pytest.StashKey["KernelPresence"]()

@@ -18,11 +18,11 @@ import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from artifact_loader.publish.build import jobs_of
-from artifact_loader.publish.builders.triton import TritonBuilder
-from artifact_loader.publish.builders.triton_signature import KernelSignature
-from artifact_loader.publish.builders.triton_worker import imported
-from artifact_loader.publish.spec import Spec, Variant
+from artifact_loader.build.builders.triton import TritonBuilder
+from artifact_loader.build.builders.triton_signature import KernelSignature
+from artifact_loader.build.builders.triton_worker import imported
+from artifact_loader.build.family import jobs_of
+from artifact_loader.build.spec import Spec, Variant
 from kernel_meta import expression
 from kernel_meta.dtypes import dtype_name
 from kernel_meta.errors import KernelNotFound

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from artifact_loader.cli.output import note
 from artifact_loader.sync.meter import Meter
-from kernel_meta.folding import format_size
+from kernel_meta.formatting import format_size
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from artifact_loader.cli.output import note, report
 from artifact_loader.manifest import read_manifest
-from artifact_loader.stores import locate, without_secrets
-from kernel_meta.folding import format_size
+from artifact_loader.transports import locate, without_secrets
+from kernel_meta.formatting import format_size
 from kernel_meta.model import Draft
 
 if TYPE_CHECKING:

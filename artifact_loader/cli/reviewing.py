@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from artifact_loader.cli.output import UsageError, add_manifest_option
 
 if TYPE_CHECKING:
-    from kernel_meta.presence import Requirement
+    from kernel_meta.analysis.presence import Requirement
 
 
 def add_check_options(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def add_check_options(parser: argparse.ArgumentParser) -> None:
 
 
 def chosen_requirements(args: argparse.Namespace) -> list[Requirement]:
-    from kernel_meta.presence import read_requirements
+    from kernel_meta.analysis.presence import read_requirements
 
     if args.github and args.json:
         raise UsageError("--github and --json both need stdout; give one")

@@ -15,13 +15,13 @@ from artifact_loader.cli.output import (
 )
 from artifact_loader.manifest import Manifest
 from artifact_loader.registry import Registry
-from artifact_loader.storage.usage import read_usage
+from artifact_loader.store.usage import read_usage
 from artifact_loader.sync.selection import Filters, Part, select
 from artifact_loader.sync.sources import Sources
 from artifact_loader.sync.transfer import Moved
 from kernel_meta.arch import Device
 from kernel_meta.errors import InputError
-from kernel_meta.folding import counted, format_size
+from kernel_meta.formatting import counted, format_size
 
 
 def add_filter_options(parser: argparse.ArgumentParser) -> None:
@@ -65,7 +65,7 @@ def read_filters(args: argparse.Namespace, registry: Registry) -> Filters:
     devices = _devices([*args.arch, *where.pop("arch", [])])
     filters = Filters(devices, where)
     if args.requirements:
-        from kernel_meta.presence import read_requirements
+        from kernel_meta.analysis.presence import read_requirements
 
         requirements = [one for path in args.requirements for one in read_requirements(path)]
         for one in requirements:

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from artifact_loader import runtime
+from artifact_loader.build.family import build_family
+from artifact_loader.build.spec import read_spec
 from artifact_loader.demo.launching import HIDDEN, TOLERANCE, launch_and_compare
 from artifact_loader.family import Family
 from artifact_loader.loopback import LoopbackServer
-from artifact_loader.publish.build import build_family
 from artifact_loader.publish.publisher import publish
-from artifact_loader.publish.spec import read_spec
 from artifact_loader.registry import Registry
 from artifact_loader.settings import Settings, read_settings
 from kernel_meta.errors import LaunchError

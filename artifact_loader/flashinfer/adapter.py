@@ -11,11 +11,11 @@ from artifact_loader.files import replacing
 from artifact_loader.flashinfer.wanted import FILE_BYTES, wanted_file
 from artifact_loader.registry import Registry
 from artifact_loader.settings import parse_switch, read_settings
-from artifact_loader.storage.downloads import Downloads
-from artifact_loader.storage.layout import blob_name
-from artifact_loader.storage.mirrors import Answer, Exhausted, explain
-from artifact_loader.stores import open_store
-from artifact_loader.stores.folder import FolderStore
+from artifact_loader.store.downloads import Downloads
+from artifact_loader.store.layout import blob_name
+from artifact_loader.store.mirrors import Answer, Exhausted, explain
+from artifact_loader.transports import open_store
+from artifact_loader.transports.folder import FolderStore
 from kernel_meta.errors import ArtifactError, IntegrityError, KernelNotFound, StoreUnavailable
 from kernel_meta.names import check_path, parse_digest
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from artifact_loader.flashinfer.wanted import wanted_file
 from artifact_loader.parallel import map_in_threads
 from artifact_loader.settings import Settings
-from artifact_loader.storage.downloads import Downloads
-from artifact_loader.storage.mirrors import Answer, Exhausted, explain
-from artifact_loader.stores import open_store
-from artifact_loader.stores.base import Missing
+from artifact_loader.store.downloads import Downloads
+from artifact_loader.store.mirrors import Answer, Exhausted, explain
+from artifact_loader.transports import open_store
+from artifact_loader.transports.base import Missing
 from kernel_meta.errors import StoreUnavailable
 from kernel_meta.importers import checksums
 from kernel_meta.importers.flashinfer import KERNEL_MAP

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 
 from artifact_loader.files import replacing
-from artifact_loader.stores.flashinfer import paths_by_hash
+from artifact_loader.transports.flashinfer import paths_by_hash
 from kernel_meta.model import Blob
 from kernel_meta.table import Table
 

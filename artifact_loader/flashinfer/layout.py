@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import quote
 
-from artifact_loader.stores.flashinfer import paths_by_hash
+from artifact_loader.transports.flashinfer import paths_by_hash
 from kernel_meta.errors import InputError
 from kernel_meta.model import Blob
 from kernel_meta.table import Table

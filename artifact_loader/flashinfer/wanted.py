@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import partial
 from itertools import islice
 
-from artifact_loader.storage.downloads import Wanted
-from artifact_loader.storage.verify import verified
-from artifact_loader.stores.base import Readable
+from artifact_loader.store.downloads import Wanted
+from artifact_loader.store.verify import verified
+from artifact_loader.transports.base import Readable
 from kernel_meta import limits
 
 # The largest real file is a header of 9 MB.

@@ -1,1 +1,1 @@
-"""From sources or foreign files to blobs and a table in a store, and a pin in a manifest."""
+"""From checked binaries to blocks and a table in a store, and a pin in a manifest."""

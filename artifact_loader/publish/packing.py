@@ -7,11 +7,11 @@ from itertools import groupby
 
 from artifact_loader.parallel import map_in_threads
 from artifact_loader.publish.similarity import BLOCK_BYTES, group_similar, sketch
-from artifact_loader.storage.blocks import PACK_LEVEL, pack_block
-from artifact_loader.storage.destination import Destination
-from artifact_loader.storage.index import BlockRef
-from artifact_loader.storage.layout import block_name
-from artifact_loader.storage.verify import sha256_of
+from artifact_loader.store.blocks import PACK_LEVEL, pack_block
+from artifact_loader.store.destination import Destination
+from artifact_loader.store.index import BlockRef
+from artifact_loader.store.layout import block_name
+from artifact_loader.store.verify import sha256_of
 from kernel_meta.model import Blob
 from kernel_meta.table import Table
 

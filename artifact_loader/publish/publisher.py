@@ -7,16 +7,16 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from artifact_loader.manifest import read_manifest
-from artifact_loader.manifest_writer import write_pins
+from artifact_loader.manifest.writer import write_pins
 from artifact_loader.publish.packing import ZSTD_LEVELS, write_blocks
 from artifact_loader.publish.reuse import reusable_blocks
 from artifact_loader.settings import read_settings
-from artifact_loader.storage.destination import Destination, open_destination
-from artifact_loader.storage.fetcher import wanted_table
-from artifact_loader.storage.frames import pack_frame
-from artifact_loader.storage.index import Index
-from artifact_loader.storage.layout import table_name
-from artifact_loader.storage.verify import sha256_of, verified
+from artifact_loader.store.destination import Destination, open_destination
+from artifact_loader.store.fetcher import wanted_table
+from artifact_loader.store.frames import pack_frame
+from artifact_loader.store.index import Index
+from artifact_loader.store.layout import table_name
+from artifact_loader.store.verify import sha256_of, verified
 from kernel_meta.errors import InputError, IntegrityError
 from kernel_meta.model import Draft
 from kernel_meta.table import Table

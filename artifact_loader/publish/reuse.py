@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from artifact_loader.parallel import map_in_threads
-from artifact_loader.storage.blocks import read_members
-from artifact_loader.storage.destination import Destination
-from artifact_loader.storage.downloads import Wanted
-from artifact_loader.storage.fetcher import wanted_table
-from artifact_loader.storage.index import BlockRef, Index
-from artifact_loader.storage.indexes import wanted_index
-from artifact_loader.storage.layout import INDEXES, block_name
+from artifact_loader.store.blocks import read_members
+from artifact_loader.store.destination import Destination
+from artifact_loader.store.downloads import Wanted
+from artifact_loader.store.fetcher import wanted_table
+from artifact_loader.store.index import BlockRef, Index
+from artifact_loader.store.indexes import wanted_index
+from artifact_loader.store.layout import INDEXES, block_name
 from kernel_meta import limits
 from kernel_meta.errors import FormatError
 from kernel_meta.model import Blob

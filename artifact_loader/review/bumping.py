@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 from artifact_loader.files import writing_output
 from artifact_loader.manifest import read_signatures
-from artifact_loader.manifest_writer import write_pins
+from artifact_loader.manifest.writer import write_pins
 from artifact_loader.registry import Registry
 from artifact_loader.review.checking import check_registry, prove, stores_to_prove, with_stores
 from artifact_loader.review.comparing import compare_manifests
 from artifact_loader.review.flashinfer_pins import rewrite_pins
-from kernel_meta.diff import FamilyDiff
-from kernel_meta.diff import formats as diff_formats
-from kernel_meta.folding import one_line, shortened
-from kernel_meta.presence import Requirement
-from kernel_meta.presence import formats as check_formats
+from kernel_meta.analysis.diff import FamilyDiff
+from kernel_meta.analysis.diff import formats as diff_formats
+from kernel_meta.analysis.presence import Requirement
+from kernel_meta.analysis.presence import formats as check_formats
+from kernel_meta.formatting import one_line, shortened
 
 _CHECK_BYTES = 16000
 

@@ -6,12 +6,18 @@ from collections.abc import Iterable, Sequence
 
 from artifact_loader.family import Family
 from artifact_loader.registry import Registry
-from artifact_loader.stores.base import Store
+from artifact_loader.transports.base import Store
+from kernel_meta.analysis.presence import Requirement, run_check
+from kernel_meta.analysis.presence.findings import (
+    MOST_LISTED,
+    Finding,
+    Item,
+    all_findings,
+    entry_item,
+)
+from kernel_meta.analysis.presence.formats import Result
 from kernel_meta.errors import InputError
-from kernel_meta.folding import counted
-from kernel_meta.presence import Requirement, run_check
-from kernel_meta.presence.findings import MOST_LISTED, Finding, Item, all_findings, entry_item
-from kernel_meta.presence.formats import Result
+from kernel_meta.formatting import counted
 
 
 def check_registry(
@@ -39,7 +45,7 @@ def prove(
     """How many blobs are intact, and what is wrong. `whole` adds the blobs that no row names."""
     from artifact_loader.sync.audit import audit
     from artifact_loader.sync.selection import Part
-    from kernel_meta.presence.binaries import Inspector
+    from kernel_meta.analysis.presence.binaries import Inspector
 
     table, findings = family.table, list[Finding]()
     inspector = Inspector(table, rows)

@@ -10,10 +10,10 @@ from artifact_loader.family import Family
 from artifact_loader.manifest import Manifest, parse_manifest
 from artifact_loader.registry import Registry
 from artifact_loader.settings import Settings
-from artifact_loader.storage.index import Index
-from artifact_loader.storage.indexes import wanted_index
-from artifact_loader.storage.mirrors import Exhausted
-from kernel_meta.diff import FamilyDiff, compare_tables
+from artifact_loader.store.index import Index
+from artifact_loader.store.indexes import wanted_index
+from artifact_loader.store.mirrors import Exhausted
+from kernel_meta.analysis.diff import FamilyDiff, compare_tables
 from kernel_meta.errors import InputError
 
 

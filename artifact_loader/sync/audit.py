@@ -7,14 +7,14 @@ from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from artifact_loader.registry import Registry
-from artifact_loader.storage.destination import open_reachable
-from artifact_loader.storage.fetcher import wanted_table, wanted_unpacked_table
-from artifact_loader.storage.layout import block_name, index_name, table_name
-from artifact_loader.storage.mirrors import Exhausted
-from artifact_loader.stores.base import Missing, Store
+from artifact_loader.store.destination import open_reachable
+from artifact_loader.store.fetcher import wanted_table, wanted_unpacked_table
+from artifact_loader.store.layout import block_name, index_name, table_name
+from artifact_loader.store.mirrors import Exhausted
 from artifact_loader.sync.holdings import Holdings, OnBlob
 from artifact_loader.sync.meter import Meter
 from artifact_loader.sync.selection import Part, blobs_of
+from artifact_loader.transports.base import Missing, Store
 from kernel_meta.errors import IntegrityError
 from kernel_meta.table import Table
 

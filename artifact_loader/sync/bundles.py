@@ -1,4 +1,4 @@
-"""Writes a folder as a bundle, and checks every byte of one. stores/bundle.py reads it in place."""
+"""Writes a folder as a bundle, and checks every byte of one."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from pathlib import Path
 
 from artifact_loader.files import replacing
 from artifact_loader.manifest import EXPORTED_NAME, SIGNATURE_SUFFIX
-from artifact_loader.storage.layout import PACKED_NAME
-from artifact_loader.stores.base import Readable, StoreFailure
-from artifact_loader.stores.bundle import MOST_PARTS, SEAL_START, BundleStore, is_bundle
+from artifact_loader.store.layout import PACKED_NAME
+from artifact_loader.transports.base import Readable, StoreFailure
+from artifact_loader.transports.bundle import MOST_PARTS, SEAL_START, BundleStore, is_bundle
 from kernel_meta import limits
 from kernel_meta.errors import InputError, IntegrityError
 

@@ -15,17 +15,17 @@ from artifact_loader.manifest import (
     Manifest,
     read_signatures,
 )
-from artifact_loader.storage.blocks import read_blobs
-from artifact_loader.storage.inventory import Block
-from artifact_loader.storage.layout import ROOT, blob_name, block_name
-from artifact_loader.stores import without_secrets
-from artifact_loader.stores.folder import FolderStore
+from artifact_loader.store.blocks import read_blobs
+from artifact_loader.store.inventory import Block
+from artifact_loader.store.layout import ROOT, blob_name, block_name
 from artifact_loader.sync.bundles import check_replaceable, write_bundle
 from artifact_loader.sync.meter import Meter, OnBytes, run_metered
 from artifact_loader.sync.selection import Part, blobs_of
 from artifact_loader.sync.sources import Sources
 from artifact_loader.sync.transfer import Transfer
 from artifact_loader.sync.wheels import write_wheel
+from artifact_loader.transports import without_secrets
+from artifact_loader.transports.folder import FolderStore
 from kernel_meta.errors import InputError
 from kernel_meta.model import Blob
 

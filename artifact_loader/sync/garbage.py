@@ -19,10 +19,10 @@ from artifact_loader.files import TEMPORARY_SUFFIX
 from artifact_loader.locks import LOCK_SUFFIX
 from artifact_loader.manifest import Manifest
 from artifact_loader.settings import Settings
-from artifact_loader.storage import layout
-from artifact_loader.storage.inventory import Inventory
-from artifact_loader.stores import open_store
+from artifact_loader.store import layout
+from artifact_loader.store.inventory import Inventory
 from artifact_loader.sync.sources import Sources
+from artifact_loader.transports import open_store
 from kernel_meta.errors import ArtifactError, StoreUnavailable
 from kernel_meta.table import Table
 

@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-from artifact_loader.storage.blocks import check_blobs, read_blobs
-from artifact_loader.storage.downloads import Wanted, read_whole
-from artifact_loader.storage.fetcher import wanted_plain
-from artifact_loader.storage.indexes import wanted_index
-from artifact_loader.storage.inventory import Block, Inventory
-from artifact_loader.storage.layout import block_name
-from artifact_loader.storage.mirrors import Answer, Exhausted, Mirrors
-from artifact_loader.stores.base import Readable, Store
+from artifact_loader.store.blocks import check_blobs, read_blobs
+from artifact_loader.store.downloads import Wanted, read_whole
+from artifact_loader.store.fetcher import wanted_plain
+from artifact_loader.store.indexes import wanted_index
+from artifact_loader.store.inventory import Block, Inventory
+from artifact_loader.store.layout import block_name
+from artifact_loader.store.mirrors import Answer, Exhausted, Mirrors
 from artifact_loader.sync.locating import PlainFile, at_hand, blocks_in, plain_files
 from artifact_loader.sync.meter import Meter, OnBytes, run_metered, turns_on_a_core
 from artifact_loader.sync.selection import Part, blobs_of
+from artifact_loader.transports.base import Readable, Store
 from kernel_meta.errors import IntegrityError
 
 T = TypeVar("T")

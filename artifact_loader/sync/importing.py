@@ -8,11 +8,10 @@ from typing import NamedTuple
 from artifact_loader.manifest import Manifest, read_manifest
 from artifact_loader.registry import Registry
 from artifact_loader.settings import Settings
-from artifact_loader.storage.destination import Destination
-from artifact_loader.storage.inventory import Inventory
-from artifact_loader.storage.layout import index_name, table_name
-from artifact_loader.storage.mirrors import explain
-from artifact_loader.stores.bundle import BundleStore
+from artifact_loader.store.destination import Destination
+from artifact_loader.store.inventory import Inventory
+from artifact_loader.store.layout import index_name, table_name
+from artifact_loader.store.mirrors import explain
 from artifact_loader.sync.bundles import check_bundle
 from artifact_loader.sync.holdings import Holdings
 from artifact_loader.sync.locating import index_of
@@ -20,6 +19,7 @@ from artifact_loader.sync.meter import Meter
 from artifact_loader.sync.selection import Filters, Part, select
 from artifact_loader.sync.sources import Sources
 from artifact_loader.sync.transfer import Moved, Transfer
+from artifact_loader.transports.bundle import BundleStore
 from kernel_meta.errors import InputError, IntegrityError
 
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 from typing import NamedTuple
 
-from artifact_loader.storage.index import BlockRef, Index
-from artifact_loader.storage.inventory import Block
-from artifact_loader.storage.layout import BLOBS, blob_name, block_name, digests_in
-from artifact_loader.stores.base import Store, StoreFailure
+from artifact_loader.store.index import BlockRef, Index
+from artifact_loader.store.inventory import Block
+from artifact_loader.store.layout import BLOBS, blob_name, block_name, digests_in
 from artifact_loader.sync.selection import Part
+from artifact_loader.transports.base import Store, StoreFailure
 from kernel_meta import limits
 from kernel_meta.model import Blob
 from kernel_meta.table import Table

@@ -9,15 +9,15 @@ from operator import or_
 from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple
 
-from artifact_loader.storage.fetcher import Pinned
+from artifact_loader.store.fetcher import Pinned
 from kernel_meta.arch import Device, parse_target, runs_on
 from kernel_meta.errors import InputError, KernelNotFound, RequestError, suggestion
-from kernel_meta.resolver import Resolver
-from kernel_meta.rowsets import RowSet, row_numbers
+from kernel_meta.resolve.resolver import Resolver
+from kernel_meta.resolve.rowsets import RowSet, row_numbers
 from kernel_meta.table import Table
 
 if TYPE_CHECKING:
-    from kernel_meta.presence import Requirement
+    from kernel_meta.analysis.presence import Requirement
 
 
 class Part(NamedTuple):
@@ -133,7 +133,7 @@ def _required_rows(resolver: Resolver, filters: Filters) -> list[int]:
     if not (own := [one for one in filters.requirements or () if one.family == name]):
         return []
 
-    from kernel_meta.presence import selected_rows
+    from kernel_meta.analysis.presence import selected_rows
 
     return selected_rows(own, lambda _: resolver).get(name, [])
 

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple, TypeVar
 from artifact_loader.manifest import Manifest
 from artifact_loader.parallel import map_in_threads
 from artifact_loader.settings import Settings
-from artifact_loader.storage.downloads import Downloads, Wanted
-from artifact_loader.storage.fetcher import Pinned, open_table, wanted_table, wanted_unpacked_table
-from artifact_loader.storage.frames import pack_frame
-from artifact_loader.storage.index import Index
-from artifact_loader.storage.indexes import wanted_index, worth_asking
-from artifact_loader.storage.inventory import Block, Inventory
-from artifact_loader.storage.layout import block_name, index_name
-from artifact_loader.storage.mirrors import Answer, Exhausted, Mirrors, explain
-from artifact_loader.stores.base import Missing, Store
+from artifact_loader.store.downloads import Downloads, Wanted
+from artifact_loader.store.fetcher import Pinned, open_table, wanted_table, wanted_unpacked_table
+from artifact_loader.store.frames import pack_frame
+from artifact_loader.store.index import Index
+from artifact_loader.store.indexes import wanted_index, worth_asking
+from artifact_loader.store.inventory import Block, Inventory
+from artifact_loader.store.layout import block_name, index_name
+from artifact_loader.store.mirrors import Answer, Exhausted, Mirrors, explain
 from artifact_loader.sync.locating import PlainFile, at_hand, blocks_in, plain_files
 from artifact_loader.sync.meter import REQUESTS_AT_ONCE
 from artifact_loader.sync.selection import Part
+from artifact_loader.transports.base import Missing, Store
 from kernel_meta.errors import ArtifactError
 
 T = TypeVar("T")

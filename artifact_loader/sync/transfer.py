@@ -12,22 +12,22 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from artifact_loader.storage.blocks import PACK_LEVEL, check_blobs, pack_block, read_blobs
-from artifact_loader.storage.cache import Cache
-from artifact_loader.storage.destination import Destination
-from artifact_loader.storage.downloads import Wanted
-from artifact_loader.storage.fetcher import wanted_plain, wanted_table
-from artifact_loader.storage.inventory import Block
-from artifact_loader.storage.layout import block_name, index_name, table_name
-from artifact_loader.storage.mirrors import Answer, Exhausted
-from artifact_loader.storage.verify import sha256_of
-from artifact_loader.stores.base import Store
+from artifact_loader.store.blocks import PACK_LEVEL, check_blobs, pack_block, read_blobs
+from artifact_loader.store.cache import Cache
+from artifact_loader.store.destination import Destination
+from artifact_loader.store.downloads import Wanted
+from artifact_loader.store.fetcher import wanted_plain, wanted_table
+from artifact_loader.store.inventory import Block
+from artifact_loader.store.layout import block_name, index_name, table_name
+from artifact_loader.store.mirrors import Answer, Exhausted
+from artifact_loader.store.verify import sha256_of
 from artifact_loader.sync.audit import blob_labels
 from artifact_loader.sync.holdings import Holdings
 from artifact_loader.sync.locating import PlainFile, blocks_in, index_of
 from artifact_loader.sync.meter import Meter, OnBytes, run_metered, turns_on_a_core
 from artifact_loader.sync.selection import Part, blobs_of
 from artifact_loader.sync.sources import Offer, Sources
+from artifact_loader.transports.base import Store
 from kernel_meta import limits
 from kernel_meta.errors import ArtifactError, IntegrityError
 

@@ -1,4 +1,4 @@
-"""Writes a store as a wheel of data alone. stores/wheels.py finds it once it is installed."""
+"""Writes a store as a wheel of data alone. transports/wheels.py finds it once it is installed."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import zipfile
 from pathlib import Path
 
 from artifact_loader.files import replacing
-from artifact_loader.stores.wheels import DATA_FOLDER
 from artifact_loader.sync.bundles import add_folder
+from artifact_loader.transports.wheels import DATA_FOLDER
 from kernel_meta.errors import InputError
 
 _TAG = "py3-none-any"

@@ -13,7 +13,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from artifact_loader.publish.spec import read_spec
+from artifact_loader.build.spec import read_spec
 from tests.families.scenarios import FAMILIES, run_scenarios
 from tools.triton_jit import JitFamily
 

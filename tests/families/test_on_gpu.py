@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from artifact_loader import Registry, runtime
-from artifact_loader.publish.spec import read_spec
+from artifact_loader.build.spec import read_spec
 from kernel_meta.arch import parse_device, runs_on
 from tests.families import scenarios
 from tests.families.scenarios import FAMILIES, REFERENCES, SCENARIOS, offsets_of, row_error

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from artifact_loader import KernelNotFound, LaunchError, Registry
+from artifact_loader.build.family import build_family
+from artifact_loader.build.spec import read_spec
 from artifact_loader.cli.main import kernel_meta
 from artifact_loader.manifest import read_manifest
-from artifact_loader.publish.build import build_family
 from artifact_loader.publish.publisher import publish
-from artifact_loader.publish.spec import read_spec
-from artifact_loader.storage.verify import sha256_of
+from artifact_loader.store.verify import sha256_of
 from kernel_meta.arch import parse_device
 from kernel_meta.launch import size_names
 from kernel_meta.model import Blob, Contents, Draft, Kernel, Row

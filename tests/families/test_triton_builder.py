@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from artifact_loader import KernelNotFound, LaunchError, Registry
-from artifact_loader.publish.build import build_family, jobs_of
-from artifact_loader.publish.builders.triton import TritonBuilder
+from artifact_loader.build.builders.triton import TritonBuilder
+from artifact_loader.build.family import build_family, jobs_of
+from artifact_loader.build.spec import read_spec
 from artifact_loader.publish.publisher import publish
-from artifact_loader.publish.spec import read_spec
 from kernel_meta.errors import BuildError, InputError
 from tests.families.scenarios import FAMILIES
 from tests.support import stand_in

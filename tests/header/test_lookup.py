@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from kernel_meta.analysis.header import Header, default_namespace
+from kernel_meta.analysis.requests import devices_for
 from kernel_meta.arch import Device
 from kernel_meta.columns import Column
 from kernel_meta.errors import ArtifactError, InputError
-from kernel_meta.header import Header, default_namespace
 from kernel_meta.model import Contents, Kernel, Row
-from kernel_meta.requests import devices_for
-from kernel_meta.resolver import Resolver
+from kernel_meta.resolve.resolver import Resolver
 from kernel_meta.table import Table
 from kernel_meta.table_writer import encode_table
 from tests.support import random_tables

@@ -2,7 +2,7 @@ import pytest
 
 from kernel_meta.arch import Device
 from kernel_meta.errors import AmbiguousRequest, BinaryError, InputError, KernelNotFound
-from kernel_meta.resolver import Resolver
+from kernel_meta.resolve.resolver import Resolver
 from tests.support.elf import code_object
 from tests.support.foreign import AITER_TABLE, aiter_tree, sha256, write_wheel
 

@@ -7,7 +7,7 @@ from kernel_meta.arch import Device
 from kernel_meta.errors import AmbiguousRequest, BinaryError, InputError, IntegrityError
 from kernel_meta.importers.flashinfer_pins import read_pins
 from kernel_meta.importers.sources import load_pins
-from kernel_meta.resolver import Resolver
+from kernel_meta.resolve.resolver import Resolver
 from tests.support import foreign
 from tests.support.elf import cubin
 from tests.support.foreign import DEEP_GEMM, FMHA, FMHA_HEADER, fmha_folder, gemm_folder, sha256

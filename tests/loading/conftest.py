@@ -24,4 +24,4 @@ def entry(manifest):
 
 @pytest.fixture
 def no_pauses(monkeypatch):
-    monkeypatch.setattr("artifact_loader.storage.mirrors._FIRST_PAUSE_SECONDS", 1e-5)
+    monkeypatch.setattr("artifact_loader.store.mirrors._FIRST_PAUSE_SECONDS", 1e-5)

@@ -10,7 +10,7 @@ import pytest
 
 from artifact_loader import CacheError, IntegrityError, Registry, StoreUnavailable
 from artifact_loader.publish.publisher import publish
-from artifact_loader.storage.index import BlockRef, Index
+from artifact_loader.store.index import BlockRef, Index
 from kernel_meta.model import Blob, Contents, Draft
 from tests.support import server as faults
 from tests.support.server import serve

@@ -44,7 +44,7 @@ def tree(folder):
 
 @pytest.fixture(autouse=True)
 def imported_once():
-    import artifact_loader.stores.http_client  # noqa: F401
+    import artifact_loader.transports.http_client  # noqa: F401
 
 
 def test_processes_that_miss_together_download_once(server, entry):

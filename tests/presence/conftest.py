@@ -1,9 +1,9 @@
 import pytest
 
-from kernel_meta.presence import read_requirements, run_check
-from kernel_meta.presence.findings import all_findings
-from kernel_meta.presence.formats import Result
-from kernel_meta.resolver import Resolver
+from kernel_meta.analysis.presence import read_requirements, run_check
+from kernel_meta.analysis.presence.findings import all_findings
+from kernel_meta.analysis.presence.formats import Result
+from kernel_meta.resolve.resolver import Resolver
 from kernel_meta.table import Table
 from tests.support.tables import make_table
 

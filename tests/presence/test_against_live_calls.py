@@ -5,12 +5,12 @@ import random
 
 import pytest
 
-from kernel_meta import parts
+from kernel_meta.analysis import parts
+from kernel_meta.analysis.presence import walk
+from kernel_meta.analysis.presence.verdicts import Verdict
 from kernel_meta.errors import AmbiguousRequest, KernelNotFound
 from kernel_meta.model import Row
-from kernel_meta.presence import walk
-from kernel_meta.presence.verdicts import Verdict
-from kernel_meta.resolver import Resolver
+from kernel_meta.resolve.resolver import Resolver
 from kernel_meta.table import Table
 from kernel_meta.table_writer import encode_table
 from tests.support.random_tables import (

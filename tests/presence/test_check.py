@@ -3,8 +3,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from kernel_meta.analysis.presence import formats
 from kernel_meta.columns import Column
-from kernel_meta.presence import formats
 from kernel_meta.table import Table
 from kernel_meta.table_writer import encode_table
 from tests.support.tables import COLUMNS, grid_rows, make_draft, make_row

@@ -3,9 +3,9 @@ from contextlib import suppress
 import pytest
 
 from kernel_meta import limits
+from kernel_meta.analysis.presence import formats
 from kernel_meta.columns import Column
 from kernel_meta.errors import ArtifactError, FormatError, InputError
-from kernel_meta.presence import formats
 from tests.support.fuzz import mutations
 from tests.support.tables import COLUMNS, grid_rows, make_row, make_table
 

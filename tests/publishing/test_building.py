@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from artifact_loader import Registry
+from artifact_loader.build.builders.nvrtc import NvrtcBuilder
 from artifact_loader.cli.main import kernel_meta
-from artifact_loader.publish.builders.nvrtc import NvrtcBuilder
 
 SOURCE = """
 #include "factor.cuh"

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 
 from artifact_loader import ArtifactError, IntegrityError, Registry, StoreUnavailable
 from artifact_loader.manifest import read_manifest
-from artifact_loader.manifest_writer import write_pins
+from artifact_loader.manifest.writer import write_pins
 from artifact_loader.publish.publisher import publish
 from artifact_loader.publish.similarity import group_similar, sketch
-from artifact_loader.storage.blocks import pack_block, read_blob, read_blobs, read_members
-from artifact_loader.storage.frames import pack_frame, read_frame
-from artifact_loader.storage.index import BlockRef, Index, read_index
-from artifact_loader.stores.folder import FolderStore
+from artifact_loader.store.blocks import pack_block, read_blob, read_blobs, read_members
+from artifact_loader.store.frames import pack_frame, read_frame
+from artifact_loader.store.index import BlockRef, Index, read_index
+from artifact_loader.transports.folder import FolderStore
 from kernel_meta.model import Blob, Contents, Draft
 from tests.support.tables import grid_rows, image_of, make_draft, sha256
 
@@ -149,7 +149,7 @@ def test_no_secret_is_written_to_a_manifest(tmp_path):
 def test_publishers_at_once_keep_each_others_pins(tmp_path):
     program = f"""
 import sys
-from artifact_loader.manifest_writer import write_pins
+from artifact_loader.manifest.writer import write_pins
 for n in range(10):
     write_pins({str(tmp_path / "m.toml")!r}, {{f"{{sys.argv[1]}}{{n}}": "0" * 64}})"""
     writers = [subprocess.Popen([sys.executable, "-c", program, name]) for name in "abc"]

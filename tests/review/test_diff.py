@@ -6,12 +6,12 @@ import subprocess
 import pytest
 
 from artifact_loader.publish.publisher import publish
-from kernel_meta import parts
+from kernel_meta.analysis import parts
+from kernel_meta.analysis.diff import compare_tables, formats
+from kernel_meta.analysis.requests import request_columns
 from kernel_meta.columns import Column
-from kernel_meta.diff import compare_tables, formats
 from kernel_meta.model import Row
-from kernel_meta.requests import request_columns
-from kernel_meta.resolver import Resolver
+from kernel_meta.resolve.resolver import Resolver
 from kernel_meta.table import Table
 from kernel_meta.table_writer import encode_table
 from tests.support import random_tables

@@ -1,6 +1,6 @@
 """The examples of docs/reviewing.md."""
 
-from kernel_meta.presence import read_requirements
+from kernel_meta.analysis.presence import read_requirements
 from tests.support.pages import ROOT, examples, run_shell
 
 

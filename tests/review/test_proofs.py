@@ -8,7 +8,7 @@ import pytest
 from artifact_loader import Registry
 from artifact_loader.cli.main import artifact_sync
 from artifact_loader.manifest import read_manifest
-from artifact_loader.manifest_writer import write_pins
+from artifact_loader.manifest.writer import write_pins
 from artifact_loader.publish.publisher import publish
 from kernel_meta.importers.flashinfer_pins import read_pins
 from kernel_meta.importers.sources import import_families

@@ -5,10 +5,10 @@ import functools
 import tomllib
 
 from artifact_loader import Registry, runtime
+from artifact_loader.build.family import build_family
+from artifact_loader.build.spec import read_spec
 from artifact_loader.demo.steps import STARTER
-from artifact_loader.publish.build import build_family
 from artifact_loader.publish.publisher import publish
-from artifact_loader.publish.spec import read_spec
 from artifact_loader.runtime import _runner
 from artifact_loader.runtime.gpus import CUDA
 from artifact_loader.settings import Settings
@@ -17,7 +17,7 @@ from kernel_meta.columns import Column
 from kernel_meta.launch import check_call, check_launch, size_names
 from kernel_meta.launch.params import layout
 from kernel_meta.model import Blob, Contents, Kernel, Row
-from kernel_meta.resolver import Resolver
+from kernel_meta.resolve.resolver import Resolver
 from kernel_meta.table import Table
 from kernel_meta.table_writer import encode_table
 from tests.support.pages import examples

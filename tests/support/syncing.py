@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from artifact_loader import Registry
-from artifact_loader.storage.blocks import read_members
+from artifact_loader.store.blocks import read_members
 from kernel_meta.columns import Column
 from kernel_meta.model import Blob, Kernel, Row
 from tests.support.tables import grid_rows, image_of, make_draft, sha256

@@ -15,7 +15,7 @@ from tests.support.syncing import release
 @pytest.fixture(autouse=True)
 def surroundings(monkeypatch, tmp_path):
     """Short pauses, and no cloud or saved login that a client could turn to."""
-    monkeypatch.setattr("artifact_loader.storage.mirrors._FIRST_PAUSE_SECONDS", 1e-4)
+    monkeypatch.setattr("artifact_loader.store.mirrors._FIRST_PAUSE_SECONDS", 1e-4)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
     for name in [name for name in os.environ if name.startswith(("AWS_", "ORAS_", "DOCKER_"))]:

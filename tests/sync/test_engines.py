@@ -16,12 +16,12 @@ from artifact_loader.cli.main import artifact_sync
 from artifact_loader.manifest import read_manifest
 from artifact_loader.publish.publisher import publish
 from artifact_loader.settings import read_settings
-from artifact_loader.storage.destination import open_destination
-from artifact_loader.storage.index import BlockRef, Index
-from artifact_loader.storage.indexes import wanted_index
-from artifact_loader.stores import open_store
-from artifact_loader.stores.base import Missing, Transient, Unreachable
-from artifact_loader.stores.remote import RemoteStore
+from artifact_loader.store.destination import open_destination
+from artifact_loader.store.index import BlockRef, Index
+from artifact_loader.store.indexes import wanted_index
+from artifact_loader.transports import open_store
+from artifact_loader.transports.base import Missing, Transient, Unreachable
+from artifact_loader.transports.remote import RemoteStore
 from tests.support import real_servers
 from tests.support import server as faults
 from tests.support.syncing import all_read_right, entries, objects, release, snapshot

@@ -28,7 +28,7 @@ def test_it_would_notice_a_loader_that_gives_wrong_bytes():
     # On every read in a round, since whether a damaged file gets read depends on the interleaving.
     sabotage = """
 import os
-from artifact_loader.storage.fetcher import Fetcher
+from artifact_loader.store.fetcher import Fetcher
 parent, read = os.getpid(), Fetcher.blob
 Fetcher.blob = lambda *asked: read(*asked) + b"!" * (os.getpid() != parent)"""
     done, counts = campaign(5, sabotage)

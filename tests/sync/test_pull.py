@@ -10,8 +10,8 @@ import pytest
 
 from artifact_loader import Registry
 from artifact_loader.publish.publisher import publish
-from artifact_loader.storage.blocks import pack_block, read_blobs
-from artifact_loader.storage.index import BlockRef, Index, read_index
+from artifact_loader.store.blocks import pack_block, read_blobs
+from artifact_loader.store.index import BlockRef, Index, read_index
 from tests.support import server as faults
 from tests.support.server import serve
 from tests.support.syncing import (
@@ -143,7 +143,7 @@ def test_a_fifth_of_the_answers_may_fail(manifest, server, sync, seed):
 
 
 def test_a_dead_first_mirror_costs_one_short_wait(manifest, server, sync, monkeypatch):
-    monkeypatch.setattr("artifact_loader.stores.http_client._FIRST_ANSWER_SECONDS", 0.5)
+    monkeypatch.setattr("artifact_loader.transports.http_client._FIRST_ANSWER_SECONDS", 0.5)
     with serve(server.folder) as dead:
         dead.fail("", lambda handler, body: time.sleep(3))
         monkeypatch.setenv("ARTIFACT_LOADER_STORES", f"{dead.url},{server.url}")

@@ -6,7 +6,7 @@ import pytest
 
 from artifact_loader import InputError, Registry, StoreUnavailable
 from artifact_loader.publish.publisher import publish
-from artifact_loader.stores.bundle import BundleStore
+from artifact_loader.transports.bundle import BundleStore
 from kernel_meta.arch import Device
 from kernel_meta.model import Blob
 from tests.support.syncing import HEADER, LIBRARY, all_read_right, blobs_in, entries

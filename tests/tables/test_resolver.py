@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from kernel_meta.arch import Device, parse_device, parse_target, runnable_targets
 from kernel_meta.columns import Column
 from kernel_meta.errors import AmbiguousRequest, KernelNotFound, RequestError
-from kernel_meta.resolver import Resolver
+from kernel_meta.resolve.resolver import Resolver
 from tests.support.tables import COLUMNS, grid_rows, make_row, make_table
 
 

@@ -7,7 +7,7 @@ from kernel_meta.arch import Device
 from kernel_meta.columns import Column
 from kernel_meta.errors import ArtifactError, FormatError, InputError
 from kernel_meta.model import Contents, Kernel, Row
-from kernel_meta.resolver import Resolver
+from kernel_meta.resolve.resolver import Resolver
 from kernel_meta.table import Table
 from kernel_meta.table_writer import encode_table
 from tests.support.tables import grid_rows, make_draft, make_row, make_table

@@ -20,13 +20,13 @@ from typing import Any
 from artifact_loader import Registry
 from artifact_loader.publish.publisher import publish
 from artifact_loader.settings import read_settings
+from kernel_meta.analysis.presence import read_requirements, run_check
+from kernel_meta.analysis.presence.findings import all_findings
+from kernel_meta.analysis.presence.formats import Result, as_text
 from kernel_meta.columns import Column
 from kernel_meta.importers.sources import import_families
 from kernel_meta.model import Blob, Contents, Draft, Kernel, Row
-from kernel_meta.presence import read_requirements, run_check
-from kernel_meta.presence.findings import all_findings
-from kernel_meta.presence.formats import Result, as_text
-from kernel_meta.resolver import Resolver
+from kernel_meta.resolve.resolver import Resolver
 from kernel_meta.table import Table
 from tools.bench.harness import (
     REPOSITORY,

@@ -46,7 +46,7 @@ def ours(name: str, inputs: workloads.Arguments) -> float:
 def jit(name: str, inputs: workloads.Arguments) -> float:
     importing = seconds_of(lambda: importlib.import_module("triton"))
     # Reading family.toml is not counted: a user of the JIT would have written a launcher instead.
-    from artifact_loader.publish.spec import read_spec
+    from artifact_loader.build.spec import read_spec
     from tools.triton_jit import JitFamily
 
     gpu = torch.cuda.get_device_properties()

@@ -18,9 +18,9 @@ import torch
 import tvm_ffi.cpp
 
 from artifact_loader import Registry, runtime
-from artifact_loader.publish.build import build_family
+from artifact_loader.build.family import build_family
+from artifact_loader.build.spec import read_spec
 from artifact_loader.publish.publisher import publish
-from artifact_loader.publish.spec import read_spec
 from artifact_loader.runtime.gpus import current_gpu
 from artifact_loader.runtime.images import load_function
 from tools.bench.harness import alternating_medians, seconds_of, show

@@ -24,7 +24,7 @@ import aiohttp
 from artifact_loader import Registry
 from artifact_loader.loopback import LoopbackServer
 from artifact_loader.settings import Settings
-from artifact_loader.stores.bundle import BundleStore
+from artifact_loader.transports.bundle import BundleStore
 from kernel_meta.arch import Device, runs_on
 from tests.support import flashinfer_client, real_servers, syncing
 from tests.support import server as faults

@@ -24,7 +24,7 @@ from pathlib import Path
 from random import Random
 
 from artifact_loader import ArtifactError
-from artifact_loader.storage import mirrors
+from artifact_loader.store import mirrors
 from tests.support.server import serve
 from tools.fault_campaign import faults, work
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from random import Random
 
 from artifact_loader import locks
-from artifact_loader.storage.index import BlockRef, Index
+from artifact_loader.store.index import BlockRef, Index
 from tests.support import server as answers
 
 STALL_SECONDS = 0.1

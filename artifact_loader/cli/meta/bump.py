@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from artifact_loader.registry import Registry
     from artifact_loader.review.bumping import apply, propose
-    from kernel_meta.diff import formats as diffs
-    from kernel_meta.presence import formats as checks
+    from kernel_meta.analysis.diff import formats as diffs
+    from kernel_meta.analysis.presence import formats as checks
 
     pins = _wanted_pins(args)
     requirements = chosen_requirements(args)

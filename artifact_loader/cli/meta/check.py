@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     from artifact_loader.files import writing_output
     from artifact_loader.registry import Registry
     from artifact_loader.review.checking import check_registry, stores_to_prove, with_stores
-    from kernel_meta.presence import formats
+    from kernel_meta.analysis.presence import formats
 
     requirements = chosen_requirements(args)
     if not requirements:

@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> int:
     from artifact_loader.manifest import read_manifest
     from artifact_loader.review.comparing import compare_manifests, manifest_at
     from artifact_loader.settings import read_settings
-    from kernel_meta.diff import formats
+    from kernel_meta.analysis.diff import formats
 
     if len(args.manifests) != (1 if args.rev else 2):
         raise UsageError("give OLD_MANIFEST NEW_MANIFEST, or one manifest and --rev")

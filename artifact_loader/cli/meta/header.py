@@ -20,11 +20,11 @@ def run(args: argparse.Namespace) -> int:
     from artifact_loader.files import writing_output
     from artifact_loader.parallel import map_in_threads
     from artifact_loader.registry import Registry
-    from artifact_loader.storage.layout import blob_name
-    from artifact_loader.stores.folder import FolderStore
-    from kernel_meta.folding import counted
-    from kernel_meta.header import Header, default_namespace
-    from kernel_meta.requests import devices_for
+    from artifact_loader.store.layout import blob_name
+    from artifact_loader.transports.folder import FolderStore
+    from kernel_meta.analysis.header import Header, default_namespace
+    from kernel_meta.analysis.requests import devices_for
+    from kernel_meta.formatting import counted
 
     registry = Registry(args.manifest)
     if args.family is None and len(registry) != 1:

@@ -9,7 +9,7 @@ from pathlib import Path
 from artifact_loader.cli.output import UsageError, note
 from artifact_loader.cli.publishing import add_publish_options, publish_and_report
 from artifact_loader.settings import read_settings
-from artifact_loader.stores import is_url, locate
+from artifact_loader.transports import is_url, locate
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from artifact_loader.publish.build import build_family
-    from artifact_loader.publish.spec import read_spec
+    from artifact_loader.build.family import build_family
+    from artifact_loader.build.spec import read_spec
 
     specs = [read_spec(path) for path in args.specs]
     return publish_and_report((build_family(spec, report_builds) for spec in specs), args)

@@ -17,7 +17,7 @@ from artifact_loader.family import Entry, Family
 from artifact_loader.registry import Registry
 from kernel_meta.arch import Device
 from kernel_meta.columns import Value, format_value, format_values
-from kernel_meta.folding import counted
+from kernel_meta.formatting import counted
 
 _MOST_SHOWN = 40
 _MOST_VALUES = 12
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         [family.resolve(arch=arch, **request)] if args.resolve else family.select(arch, **request)
     )
     if not entries:
-        from kernel_meta.misses import not_found
+        from kernel_meta.resolve.misses import not_found
 
         raise not_found(family.resolver, arch, request)
     if args.json:

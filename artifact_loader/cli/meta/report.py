@@ -6,7 +6,7 @@ import argparse
 import os
 
 from artifact_loader.cli.output import add_manifest_option, parse_device_word, report
-from kernel_meta.folding import format_size
+from kernel_meta.formatting import format_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,8 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from artifact_loader.files import writing_output
     from artifact_loader.registry import Registry
+    from kernel_meta.analysis.report import render_report
     from kernel_meta.errors import InputError
-    from kernel_meta.report import render_report
 
     registry = Registry(args.manifest)
     families = [registry[name] for name in args.family or registry if len(registry[name])]

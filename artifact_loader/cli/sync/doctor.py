@@ -14,17 +14,17 @@ from typing import Any
 from artifact_loader.cli.output import report
 from artifact_loader.registry import Registry
 from artifact_loader.settings import Settings, read_settings
-from artifact_loader.storage.downloads import read_whole
-from artifact_loader.storage.fetcher import wanted_table
-from artifact_loader.storage.mirrors import Mirrors
-from artifact_loader.stores import without_secrets
-from artifact_loader.stores.base import Missing, Store
-from artifact_loader.stores.wheels import installed_stores
+from artifact_loader.store.downloads import read_whole
+from artifact_loader.store.fetcher import wanted_table
+from artifact_loader.store.mirrors import Mirrors
 from artifact_loader.sync.sources import Sources
+from artifact_loader.transports import without_secrets
+from artifact_loader.transports.base import Missing, Store
+from artifact_loader.transports.wheels import installed_stores
 from kernel_meta.arch import Device, driver_version_text
 from kernel_meta.errors import ArtifactError, LaunchError
-from kernel_meta.folding import format_size
-from kernel_meta.resolver import Resolver
+from kernel_meta.formatting import format_size
+from kernel_meta.resolve.resolver import Resolver
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -108,7 +108,7 @@ def _signer(registry: Registry, settings: Settings) -> str:
     if not settings.trusted_keys:
         return "not checked, since no key is trusted"
 
-    from artifact_loader.signing import check_signature
+    from artifact_loader.manifest.signing import check_signature
 
     return f"by {check_signature(registry.manifest, settings.trusted_keys)}"
 

@@ -12,14 +12,14 @@ from artifact_loader.cli.output import UsageError, add_manifest_option, report
 from artifact_loader.cli.progress import showing_progress
 from artifact_loader.manifest import read_manifest
 from artifact_loader.registry import Registry
-from artifact_loader.storage.layout import table_name
-from artifact_loader.stores.folder import FolderStore
+from artifact_loader.store.layout import table_name
 from artifact_loader.sync.exporting import Exporter
 from artifact_loader.sync.selection import Filters, Part, by_device, select, without_older
 from artifact_loader.sync.sources import Sources
 from artifact_loader.sync.transfer import Transfer
 from artifact_loader.sync.wheels import check_version
-from kernel_meta.folding import format_size
+from artifact_loader.transports.folder import FolderStore
+from kernel_meta.formatting import format_size
 
 _FORMAT_OF_OPTION = {
     "max_size": "bundle",

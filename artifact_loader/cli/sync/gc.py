@@ -9,7 +9,7 @@ from artifact_loader.cli.selecting import add_dry_run_option, parse_size, requir
 from artifact_loader.manifest import read_manifest
 from artifact_loader.settings import read_settings
 from artifact_loader.sync.garbage import collect
-from kernel_meta.folding import format_size
+from kernel_meta.formatting import format_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from artifact_loader.signing import create_key
+    from artifact_loader.manifest.signing import create_key
 
     public_key = create_key(args.key)
     note(f"keep {args.key} secret; set ARTIFACT_LOADER_TRUSTED_KEYS to {args.key}.pub, or to:")

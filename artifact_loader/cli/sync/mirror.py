@@ -10,9 +10,9 @@ from artifact_loader.cli.progress import showing_progress
 from artifact_loader.manifest import Manifest
 from artifact_loader.registry import Registry
 from artifact_loader.settings import read_settings
-from artifact_loader.storage.destination import open_destination, open_reachable
-from artifact_loader.storage.fetcher import Pinned
-from artifact_loader.storage.layout import TABLES
+from artifact_loader.store.destination import open_destination, open_reachable
+from artifact_loader.store.fetcher import Pinned
+from artifact_loader.store.layout import TABLES
 from artifact_loader.sync.selection import Part, select
 from artifact_loader.sync.sources import Sources
 from artifact_loader.sync.transfer import Transfer

@@ -11,9 +11,9 @@ from artifact_loader.cli.output import UsageError, print_json
 from artifact_loader.manifest import Manifest
 from artifact_loader.registry import Registry
 from artifact_loader.settings import read_settings
-from artifact_loader.stores import is_url, locate
-from artifact_loader.stores.bundle import BundleStore
 from artifact_loader.sync.bundles import check_bundle
+from artifact_loader.transports import is_url, locate
+from artifact_loader.transports.bundle import BundleStore
 from kernel_meta.errors import InputError
 from kernel_meta.userfiles import read_text
 
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from artifact_loader.service.app import make_app, serve
+    from artifact_loader.sync.service.app import make_app, serve
 
     if not 0 <= args.port < 65536:
         raise UsageError("--port must be from 0 to 65535")

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from artifact_loader.signing import sign_manifest
+    from artifact_loader.manifest.signing import sign_manifest
 
     manifest = read_manifest(args.manifest)
     if manifest.is_exported:

@@ -17,7 +17,7 @@ from artifact_loader.sync.holdings import Holdings
 from artifact_loader.sync.selection import Part, select
 from artifact_loader.sync.sources import Sources
 from kernel_meta.errors import IntegrityError, StoreUnavailable
-from kernel_meta.folding import format_size
+from kernel_meta.formatting import format_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,14 +8,14 @@ from artifact_loader.cli import selecting
 from artifact_loader.cli.output import add_manifest_option, report
 from artifact_loader.cli.progress import showing_progress
 from artifact_loader.registry import Registry
-from artifact_loader.storage.layout import table_name
-from artifact_loader.stores.bundle import BundleStore
+from artifact_loader.store.layout import table_name
 from artifact_loader.sync.audit import Flaw, audit, open_held_stores
 from artifact_loader.sync.bundles import check_bundle
 from artifact_loader.sync.selection import blobs_of, select
 from artifact_loader.sync.sources import Sources
+from artifact_loader.transports.bundle import BundleStore
 from kernel_meta.errors import IntegrityError, StoreUnavailable
-from kernel_meta.folding import counted
+from kernel_meta.formatting import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

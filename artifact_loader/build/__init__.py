@@ -1,0 +1,1 @@
+"""From a family.toml and its sources to checked binaries."""

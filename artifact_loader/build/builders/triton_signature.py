@@ -1,0 +1,182 @@
+"""Derives what Triton compiles from a kernel's launch description.
+
+The compiler may assume only what the description states, and each such assumption is kept as a
+guard or as a check of the runner's. So no call reaches a binary that was not built for it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from artifact_loader.build.builders.base import BuildJob
+from artifact_loader.build.builders.triton_sources import Argument
+from kernel_meta import expression
+from kernel_meta.dtypes import dtype_name
+from kernel_meta.errors import InputError, RequestError, suggestion
+from kernel_meta.launch.call import dimension_name, is_tensor
+from kernel_meta.launch.params import INTEGER_BYTES, expand, kind_of
+from kernel_meta.launch.scope import check_alignment, integer_tree
+from kernel_meta.model import Json
+from kernel_meta.userfiles import check_keys, expect
+
+TRITON_TYPES = {
+    **{name: name for name in ("fp16", "bf16", "fp32", "fp64")},
+    **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
+    "e4m3": "fp8e4nv",
+    "e5m2": "fp8e5",
+    "e2m1": "u8",
+    "e8m0": "u8",
+    "bool": "u1",
+}
+_SCALAR_TYPES = {"f32": "fp32", "f64": "fp64", "bool": "u1"}
+_WORKSPACE_ALIGNMENT = 256
+_WIDEST_ACCESS_BYTES = 16
+
+Place = tuple[int, ...]
+"""The position of an argument, then of a member within a tuple."""
+
+
+def fixed(value: Any, job: BuildJob, what: str) -> int:
+    """A number, or an expression over the variant's columns."""
+    if type(value) not in (int, bool, str):
+        raise InputError(f"{job.where}: {what} must be an integer or an expression, not {value!r}")
+    try:
+        return expression.evaluate(integer_tree(value), job.values)
+    except KeyError as error:
+        name = error.args[0]
+        hint = suggestion(name, job.values)
+        raise InputError(f"{job.where}: {what} uses {name!r}, which is no column{hint}") from None
+    except (InputError, RequestError) as error:
+        raise InputError(f"{job.where}: {what}: {error}") from None
+
+
+class KernelSignature:
+    def __init__(self, job: BuildJob, arguments: Sequence[Argument]) -> None:
+        self.types: dict[str, Any] = {}
+        """Triton's name for the type of each argument; a tuple of them for a tuple."""
+        self.constants: list[tuple[Place, Any]] = []
+        self.divisors: list[tuple[Place, int]] = []
+        self.arguments: dict[str, Any] = {}
+        """The parameter that each run-time argument comes from; a list of them for a tuple."""
+        self.params: list[Json] = []
+        """Those that remain in the binary, in order."""
+        self.guards: list[str] = []
+        self._job = job
+        if job.call is None:
+            raise InputError(f"{job.where}: a Triton kernel takes its types from [call]; add one")
+        self._tensors = {arg["name"]: arg for arg in job.call["args"] if is_tensor(arg)}
+        self._guardable = {
+            *job.values,
+            *job.call.get("let", {}),
+            *(arg["name"] for arg in job.call["args"] if not is_tensor(arg)),
+            *(dimension_name(size) for one in self._tensors.values() for size in one["shape"]),
+        }
+        self._read(arguments)
+
+    def _read(self, arguments: Sequence[Argument]) -> None:
+        job, names = self._job, [argument.name for argument in arguments]
+        given = expect(job.build.get("constants", {}), dict, f"{job.where}: constants")
+        for name in given.keys() - set(names):
+            hint = suggestion(name, names)
+            raise InputError(f"{job.where}: the constant {name!r} is not an argument{hint}")
+        params = expect(job.description.get("params", []), list, f"{job.where}: params")
+        wanted = [argument.name for argument in arguments if not argument.constexpr]
+        if len(params) != len(wanted):
+            raise InputError(
+                f"{job.where}: params has {len(params)} items, but the function takes "
+                f"{len(wanted)} besides its constexprs: {', '.join(wanted)}"
+            )
+        written = dict(zip(wanted, params, strict=True))
+        for at, (name, constexpr, has_default) in enumerate(arguments):
+            self.types[name] = "constexpr"
+            if name in given:
+                value = given[name] if type(given[name]) is float else fixed(given[name], job, name)
+                self.constants.append(((at,), getattr(value, "text", value)))
+                if not constexpr:
+                    self._specialise(name, written[name], value)
+            elif not constexpr:
+                self.types[name], self.arguments[name] = self._param(name, written[name], (at,))
+            elif name in job.values:
+                self.constants.append(((at,), job.values[name]))
+            elif not has_default:
+                raise InputError(
+                    f"{job.where}: the constexpr {name} is neither a column nor in constants"
+                )
+
+    def _param(self, name: str, written: Any, place: Place) -> tuple[Any, Any]:
+        """Its type, and its description in the runner's terms."""
+        where = f"{self._job.where}: the parameter for {name}"
+        param = dict(expect(expand(written), dict, where))
+        kind = kind_of(param, where)
+        if kind == "struct":
+            members = enumerate(expect(check_keys(param, where, [kind])[kind], list, where))
+            read = [self._param(name, member, (*place, at)) for at, member in members]
+            return tuple(one[0] for one in read), [one[1] for one in read]
+        if param == {"pointer": "null"}:
+            self.constants.append((place, None))
+            return "constexpr", None
+        if kind == "tensor_map" and not fixed(param.pop("when", True), self._job, f"{name}.when"):
+            kind = "pointer"
+            param = {kind: param["tensor_map"]} | {k: param[k] for k in param.keys() & {"dtype"}}
+        self.params.append(param)
+        if kind == "pointer":
+            self.divisors.append((place, self._alignment(param, where)))
+            return f"*{self._element(param, kind, where)}", param
+        if kind == "tensor_map":
+            for key in {"box"} | (param.keys() & {"shape", "strides"}):
+                expect(param.get(key), list, f"{where}: {key}")
+            param["box"] = [fixed(size, self._job, f"{name}.box") for size in param["box"]]
+            return f"tensordesc<{self._element(param, kind, where)}{param['box']}>", param
+        if "multiple_of" in param:
+            param["multiple_of"] = step = fixed(param["multiple_of"], self._job, name)
+            if step < 1:
+                raise InputError(f"{where}: multiple_of must be at least 1, not {step}")
+            self.divisors.append((place, step & -step))  # Triton reasons in powers of two.
+            if step > 1 and self._can_guard(param[kind]):
+                self.guards.append(f"({param[kind]}) % {step} == 0")
+        return _SCALAR_TYPES.get(kind, kind), param
+
+    def _specialise(self, name: str, written: Any, value: float) -> None:
+        where = f"{self._job.where}: the parameter for {name}"
+        param = expect(expand(written), dict, where)
+        kind = kind_of(param, where)
+        if kind not in INTEGER_BYTES or type(value) is not int or not self._can_guard(param[kind]):
+            raise InputError(
+                f"{where} can be a constant only if it is an integer that a guard can see; "
+                "name it in [call.let]"
+            )
+        self.guards.append(f"({param[kind]}) == {value}")
+
+    def _can_guard(self, value: Any) -> bool:
+        return expression.names(integer_tree(value)) <= self._guardable
+
+    def _alignment(self, pointer: Json, where: str) -> int:
+        stated: int = pointer.get("align", 1)
+        check_alignment(stated, f"{where}: align")
+        if "offset" not in pointer:
+            tensor = self._tensors.get(str(pointer["pointer"]), {"align": _WORKSPACE_ALIGNMENT})
+            stated = max(stated, tensor.get("align", 1))
+        return min(stated, _WIDEST_ACCESS_BYTES)
+
+    def _element(self, param: dict[str, Any], kind: str, where: str) -> str:
+        memory = str(param[kind])
+        written = param.pop("dtype", self._tensors.get(memory, {}).get("dtype"))
+        if written is None:
+            hint = suggestion(memory, self._tensors) or "; a workspace needs a `dtype` here"
+            raise InputError(f"{where}: {memory!r} is not a tensor{hint}")
+        dtype = dtype_name(self._job.values.get(str(written), written))
+        if dtype not in TRITON_TYPES:
+            raise InputError(f"{where}: {written!r} is no dtype{suggestion(dtype, TRITON_TYPES)}")
+        return TRITON_TYPES[dtype]
+
+    def map_layout(self, param: Json) -> tuple[list[Any], list[Any]]:
+        """Expressions for the shape and strides of a tensor map."""
+        if "shape" in param:
+            shape = param["shape"]
+            packed = [" * ".join(f"({n})" for n in shape[at + 1 :]) for at in range(len(shape))]
+            return shape, param.get("strides", [stride or 1 for stride in packed])
+        name = param["tensor_map"]
+        shape = [str(n).removeprefix("*") for n in self._tensors.get(name, {}).get("shape", [])]
+        return shape, [f"{name}.stride[{axis}]" for axis in range(len(shape))]

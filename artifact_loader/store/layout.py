@@ -1,0 +1,39 @@
+"""The names of objects. A cache has the same layout as a store, so it can serve as one."""
+
+from __future__ import annotations
+
+import re
+
+from artifact_loader.transports.base import Store
+
+ROOT = "v1"
+TABLES = f"{ROOT}/tables"
+INDEXES = f"{ROOT}/indexes"
+BLOCKS = f"{ROOT}/blocks"
+BLOBS = f"{ROOT}/blobs"
+BUILDS = f"{ROOT}/builds"
+PACKED_NAME = rf"{ROOT}/(tables|indexes|blocks)/([0-9a-f]{{64}})"
+"""Matches the objects that a server or a bundle holds."""
+
+
+def table_name(pin: str) -> str:
+    return f"{TABLES}/{pin}"
+
+
+def index_name(pin: str) -> str:
+    return f"{INDEXES}/{pin}"
+
+
+def block_name(sha256: str) -> str:
+    return f"{BLOCKS}/{sha256}"
+
+
+def blob_name(sha256: str) -> str:
+    """An unpacked copy of a blob or a table. Only local stores are asked for one."""
+    return f"{BLOBS}/{sha256}"
+
+
+def digests_in(store: Store, folder: str) -> list[str]:
+    """The objects in a folder, less temporary files and whatever else lies there."""
+    names = (name.removeprefix(f"{folder}/") for name in store.names(folder))
+    return list(filter(re.compile("[0-9a-f]{64}").fullmatch, names))

@@ -1,0 +1,139 @@
+"""The routes of the service, its token and its metrics."""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import math
+import resource
+import signal
+import sys
+from collections.abc import Callable
+from functools import partial
+
+from artifact_loader.extras import needing
+from artifact_loader.registry import Registry
+from artifact_loader.store.layout import INDEXES, ROOT
+from kernel_meta.errors import ArtifactError
+
+with needing("serve", "`serve`"):
+    import prometheus_client as prometheus
+    from aiohttp import web
+    from aiohttp.typedefs import Handler
+
+from artifact_loader.sync.service.answers import send
+from artifact_loader.sync.service.files import Files
+from artifact_loader.sync.service.memory import Memory
+from artifact_loader.sync.service.objects import Body, Objects
+
+_INDEX_SECONDS = 300
+_YEAR_SECONDS = 365 * 24 * 3600
+_BACKLOG = 4096
+
+
+class _Metrics:
+    def __init__(self) -> None:
+        self.registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=self.registry)
+        counter = partial(prometheus.Counter, namespace="artifact_sync", registry=self.registry)
+        self.requests = counter("requests", "Requests answered", ["status"])
+        self.sent_bytes = counter("sent_bytes", "Bytes of the bodies sent")
+        self.fetches = counter("upstream_fetches", "Objects fetched from remote stores")
+        self.fetched_bytes = counter("upstream_bytes", "Bytes fetched from remote stores")
+
+    def fetched(self, size_bytes: int) -> None:
+        self.fetches.inc()
+        self.fetched_bytes.inc(size_bytes)
+
+
+def make_app(registry: Registry, token: str | None = None) -> web.Application:
+    metrics, memory = _Metrics(), Memory()
+    objects, files = Objects(registry, metrics.fetched), Files(registry)
+    # A shared cache in front must not hand out what only a token may get.
+    audience = "private" if token else "public"
+    immutable = f"{audience}, max-age={_YEAR_SECONDS}, immutable"
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        response: web.StreamResponse
+        try:
+            if token and request.path != "/healthz" and not _has_token(request, token):
+                response = _refusal(401, "a bearer token is needed")
+                response.headers["WWW-Authenticate"] = "Bearer"
+            else:
+                response = await handler(request)
+        except web.HTTPException as refusal:
+            metrics.requests.labels(refusal.status).inc()
+            raise
+        except ArtifactError as error:
+            # The cause names paths and upstreams, which are the operator's business.
+            print(f"artifact-sync: {error}", file=sys.stderr, flush=True)
+            response = _refusal(502, "no store gave an intact copy; see the service's log")
+        metrics.requests.labels(response.status).inc()
+        metrics.sent_bytes.inc(0 if request.method == "HEAD" else response.content_length or 0)
+        return response
+
+    async def store_object(request: web.Request) -> web.StreamResponse:
+        name = request.path.removeprefix("/")
+        is_index = name.startswith(INDEXES)
+        life_seconds = _INDEX_SECONDS if is_index else math.inf
+        body = await memory.get(name, partial(objects.find, name), life_seconds)
+        if body is None:
+            return _refusal(404, "no such object")
+        lasting = f"{audience}, max-age={_INDEX_SECONDS}" if is_index else immutable
+        return await send(request, body, lasting)
+
+    async def tree_file(request: web.Request) -> web.StreamResponse:
+        found = await asyncio.to_thread(files.find, request.path)
+        if found is None:
+            return _refusal(404, "no such object")
+        if isinstance(found, Body):
+            return await send(request, found, immutable)
+        return await send(request, Body.of(found.html), "no-cache", "text/html; charset=utf-8")
+
+    async def health(request: web.Request) -> web.Response:
+        return web.Response(text="ok\n", headers={"Cache-Control": "no-store"})
+
+    async def figures(request: web.Request) -> web.Response:
+        headers = {"Content-Type": prometheus.CONTENT_TYPE_LATEST, "Cache-Control": "no-store"}
+        return web.Response(body=prometheus.generate_latest(metrics.registry), headers=headers)
+
+    app = web.Application(middlewares=[guard])
+    app.router.add_get("/healthz", health)
+    app.router.add_get("/metrics", figures)
+    app.router.add_get(f"/{ROOT}/{{name:.*}}", store_object)
+    app.router.add_get("/{path:.*}", tree_file)
+    return app
+
+
+def serve(app: web.Application, host: str, port: int, announce: Callable[[str], None]) -> None:
+    """Until SIGINT or SIGTERM. `announce` is told the URL once connections are accepted."""
+
+    async def run() -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=10)
+        await runner.setup()
+        try:
+            await web.TCPSite(runner, host, port, backlog=_BACKLOG).start()
+            address, bound_port = runner.addresses[0][:2]
+            announce(f"http://{f'[{address}]' if ':' in address else address}:{bound_port}")
+            await stop.wait()
+        finally:
+            await runner.cleanup()
+
+    # Each client is a descriptor, and the usual soft limit is only 1,024.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    asyncio.run(run())
+
+
+def _has_token(request: web.Request, token: str) -> bool:
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+    matches = hmac.compare_digest(given.strip().encode(errors="replace"), token.encode())
+    return matches and scheme.lower() == "bearer"
+
+
+def _refusal(status: int, text: str) -> web.Response:
+    return web.Response(status=status, text=f"{text}\n", headers={"Cache-Control": "no-store"})

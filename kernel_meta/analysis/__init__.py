@@ -1,0 +1,1 @@
+"""What reviewers and C++ hosts derive from tables, with no GPU."""

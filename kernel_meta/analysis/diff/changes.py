@@ -1,0 +1,60 @@
+"""The parts of a diff, and the folding of many rows into a few lines."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from kernel_meta.formatting import fold_values
+from kernel_meta.table import Table
+
+MOST_EXAMPLES = 3
+_MOST_COUNTED = 6
+
+
+class Change(NamedTuple):
+    kind: str
+    summary: str
+    """Our own words and numbers. Whatever came from a table is in the lines."""
+    lines: Sequence[str]
+    items: Callable[[], Sequence[Mapping[str, Any]]]
+    """Everything that the lines fold."""
+    breaking: bool = False
+
+
+class FamilyDiff(NamedTuple):
+    name: str
+    old_pin: str | None
+    new_pin: str | None
+    changes: Sequence[Change]
+    counts: Mapping[str, int]
+    """Of entries `added`, `removed` and `rebuilt`, and of requests `lost` and `moved`."""
+    new_blobs: frozenset[str]
+    new_blob_bytes: int
+    download_bytes: int | None = None
+    """Of the blocks that hold the new blobs, if a store's index was at hand."""
+
+    @property
+    def breaking(self) -> bool:
+        return any(change.breaking for change in self.changes)
+
+
+def with_counts(values: Iterable[Any]) -> str:
+    counts = Counter(values)
+    if len(counts) > _MOST_COUNTED:
+        return fold_values(counts)
+    return ", ".join(f"{fold_values([value])} ({counts[value]:,})" for value in sorted(counts))
+
+
+def fold_by_column(table: Table, numbers: Sequence[int], names: Iterable[str]) -> list[str]:
+    """The columns in which some rows have only some of the table's values, most telling first."""
+    lines = []
+    for name in names:
+        field = table.fields[name]
+        codes = field.codes()
+        taken = list(map(codes.__getitem__, numbers))
+        if len(held := set(taken)) < len(field.values):
+            rows_alike = sum(map(held.__contains__, codes))
+            lines.append((rows_alike, f"{name}: {with_counts(field.values[c] for c in taken)}"))
+    return [line for _, line in sorted(lines, key=lambda ranked: ranked[0])]

@@ -1,0 +1,132 @@
+"""A diff as text, JSON and Markdown."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from kernel_meta.analysis.diff.changes import Change, FamilyDiff
+from kernel_meta.formatting import format_size, one_line, shortened
+
+PULL_REQUEST_BYTES = 65536
+"""GitHub counts characters, of which there are never more."""
+_TITLE_CHARS = 200
+_LINE_CHARS = 1000
+_MOST_LINES = 20
+_NO_CHANGE = "No pin changed."
+
+
+def is_breaking(families: Iterable[FamilyDiff]) -> bool:
+    return any(family.breaking for family in families)
+
+
+def title(families: Sequence[FamilyDiff]) -> str:
+    totals = {
+        kind: sum(f.counts[kind] for f in families) for kind in ("added", "removed", "rebuilt")
+    }
+    counts = ", ".join(f"{count:,} {kind}" for kind, count in totals.items() if count)
+    names = shortened(", ".join(family.name for family in families), _TITLE_CHARS // 2)
+    return f"{'[breaking] ' * is_breaking(families)}Update {names}{f': {counts}' * bool(counts)}"
+
+
+def as_text(families: Sequence[FamilyDiff]) -> str:
+    lines = []
+    for family in families:
+        lines.append(f"{family.name}: {_pin(family.old_pin)} -> {_pin(family.new_pin)}")
+        for change in family.changes:
+            lines.append(f"  {'BREAKING: ' * change.breaking}{change.summary}")
+            lines += [f"    {line}" for line in _lines(change, _MOST_LINES)]
+        lines.append(f"  to download: {_download(family)}")
+    return "\n".join(lines) or _NO_CHANGE
+
+
+def as_json(families: Sequence[FamilyDiff]) -> dict[str, Any]:
+    return {
+        "changed": bool(families),
+        "breaking": is_breaking(families),
+        "families": [
+            {
+                "family": family.name,
+                "old_pin": family.old_pin,
+                "new_pin": family.new_pin,
+                "breaking": family.breaking,
+                **family.counts,
+                "new_blobs": len(family.new_blobs),
+                "new_blob_bytes": family.new_blob_bytes,
+                "download_bytes": family.download_bytes,
+                "changes": [
+                    {
+                        "kind": c.kind,
+                        "breaking": c.breaking,
+                        "summary": c.summary,
+                        "items": c.items(),
+                    }
+                    for c in family.changes
+                ],
+            }
+            for family in families
+        ],
+    }
+
+
+def as_markdown(families: Sequence[FamilyDiff], most_bytes: int = PULL_REQUEST_BYTES) -> str:
+    """Detail gives way until it fits, and then whole families, breaking ones last."""
+    if not families:
+        return _NO_CHANGE
+    ranked = sorted(families, key=lambda family: not family.breaking)
+    shown, most_lines = len(ranked), _MOST_LINES
+    while True:
+        text = _markdown(ranked, shown, most_lines)
+        if len(text.encode()) < most_bytes or not shown:
+            return text
+        shown, most_lines = (shown, most_lines // 2) if most_lines else (shown * 3 // 4, 0)
+
+
+def fenced(lines: Sequence[str]) -> str:
+    """Markdown that shows the lines as they are, whatever they hold."""
+    text = "\n".join(lines)
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{text}\n{fence}"
+
+
+def _markdown(families: Sequence[FamilyDiff], shown: int, most_lines: int) -> str:
+    verdict = (
+        "**This update is breaking.**" if is_breaking(families) else "Nothing here is breaking."
+    )
+    table = [
+        "| Family | Added | Removed | Rebuilt | Requests lost | Requests moved | To download |",
+        "|---|--:|--:|--:|--:|--:|---|",
+    ]
+    sections = []
+    for family in families[:shown]:
+        counts = " | ".join(f"{count:,}" for count in family.counts.values())
+        table.append(f"| `{family.name}` | {counts} | {_download(family)} |")
+        sections.append(f"### `{family.name}`")
+        sections.append(f"`{_pin(family.old_pin)}` to `{_pin(family.new_pin)}`")
+        for change in family.changes:
+            sections.append(f"{'**Breaking:** ' * change.breaking}{change.summary}")
+            if most_lines and change.lines:
+                sections.append(fenced(_lines(change, most_lines)))
+    if rest := len(families) - shown:
+        sections.append(f"{rest:,} more changed, which `kernel-meta diff` lists.")
+    return "\n\n".join([verdict, "\n".join(table), *sections])
+
+
+def _lines(change: Change, most: int) -> list[str]:
+    lines = [shortened(one_line(line), _LINE_CHARS) for line in change.lines[:most]]
+    rest = len(change.lines) - most
+    return [*lines, f"... and {rest:,} more lines"] if rest > 0 else lines
+
+
+def _pin(pin: str | None) -> str:
+    return pin[:12] if pin else "none"
+
+
+def _download(family: FamilyDiff) -> str:
+    if not family.new_blobs:
+        return "only the table" if family.new_pin else "nothing"
+    unpacked = f"{format_size(family.new_blob_bytes)} unpacked"
+    if family.download_bytes is None:
+        return unpacked
+    return f"{format_size(family.download_bytes)} ({unpacked})"

@@ -1,0 +1,109 @@
+"""Cuts a table into small parts, for work that puts a request to each group of its rows.
+
+Each step of the resolver takes time in proportion to its rows, so asking a whole table about every
+one of its groups would take quadratic time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from kernel_meta.resolve.resolver import Resolver
+from kernel_meta.resolve.rowsets import RowSet, row_numbers
+
+_PART_ROWS = 2048
+
+
+class Part(Resolver):
+    """The resolver's rules over some of a table's rows. Bit N of a set is row `numbers[N]`.
+
+    It selects and ranks. To explain a miss, ask the resolver of the whole table.
+    """
+
+    def __init__(self, whole: Resolver) -> None:
+        vars(self).update(vars(whole))
+        self.numbers: Sequence[int] = range(len(whole.table))
+
+    def numbers_of(self, rows: RowSet) -> list[int]:
+        return [self.numbers[place] for place in row_numbers(rows)]
+
+    def guards_of(self, rows: RowSet) -> frozenset[str]:
+        by_guard, guards = self.fields["guard"], set()
+        rows &= ~by_guard[""]
+        while rows:
+            guards.add(guard := by_guard.field.at(rows.bit_length() - 1))
+            rows &= ~by_guard[guard]
+        return frozenset(guards)
+
+    def groups(
+        self, names: Iterable[str], rows: RowSet | None = None, least: int = 1
+    ) -> Iterator[Group]:
+        """The rows that agree in some columns, where there are at least `least` of them."""
+        planes = [plane for name in names for plane in self.columns[name].field.planes]
+        keys, width = _interleaved(planes), len(planes)
+        places: dict[bytes, list[int]] = {}
+        for place in range(len(self.numbers)) if rows is None else row_numbers(rows):
+            places.setdefault(keys[place * width : (place + 1) * width], []).append(place)
+        for batch in _batches(group for group in places.values() if len(group) >= least):
+            part, start = self._narrowed([place for group in batch for place in group]), 0
+            for group in batch:
+                yield Group(part, ((1 << len(group)) - 1) << start)
+                start += len(group)
+
+    @cached_property
+    def _records(self) -> bytes:
+        fields = (*self.columns.values(), *self.fields.values())
+        return _interleaved([plane for by_value in fields for plane in by_value.field.planes])
+
+    def _narrowed(self, places: Sequence[int]) -> Part:
+        records = self._records
+        width = len(records) // len(self.numbers)
+        taken = b"".join([records[place * width : (place + 1) * width] for place in places])
+        planes = (taken[at::width] for at in range(width))
+        part = Part(self)
+        del part._records
+        part.numbers = [self.numbers[place] for place in places]
+        part.everything = (1 << len(places)) - 1
+        part.columns, part.fields = (
+            {
+                name: by_value.over(tuple(next(planes) for _ in by_value.field.planes))
+                for name, by_value in fields.items()
+            }
+            for fields in (self.columns, self.fields)
+        )
+        part._devices = {}
+        part._guards = sorted(part.guards_of(part.everything))
+        return part
+
+
+class Group(NamedTuple):
+    part: Part
+    rows: RowSet
+
+    @property
+    def number(self) -> int:
+        """That of one of its rows in the whole table."""
+        return self.part.numbers[self.rows.bit_length() - 1]
+
+
+def _interleaved(planes: Sequence[bytes]) -> bytes:
+    """Row by row, where planes are column by column."""
+    records = bytearray(sum(map(len, planes)))
+    for at, plane in enumerate(planes):
+        records[at :: len(planes)] = plane
+    return bytes(records)
+
+
+def _batches(groups: Iterable[list[int]]) -> Iterator[list[list[int]]]:
+    batch: list[list[int]] = []
+    rows = 0
+    for group in groups:
+        if batch and rows + len(group) > _PART_ROWS:
+            yield batch
+            batch, rows = [], 0
+        batch.append(group)
+        rows += len(group)
+    if batch:
+        yield batch

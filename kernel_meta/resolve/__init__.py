@@ -1,0 +1,1 @@
+"""Choosing the entry for a request, and explaining a miss."""

@@ -1,0 +1,183 @@
+"""Explains why a request found no entry, or more than one."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from kernel_meta import expression
+from kernel_meta.arch import Device, driver_version_text
+from kernel_meta.columns import format_value, format_values
+from kernel_meta.errors import AmbiguousRequest, KernelNotFound, suggestion
+from kernel_meta.model import Row
+from kernel_meta.resolve.resolver import Request, Resolver
+from kernel_meta.resolve.rowsets import RowSet
+
+_MOST_NEAREST = 5
+_MOST_VALUES = 8
+
+
+class Mismatch(NamedTuple):
+    column: str
+    """A column, or one of `arch`, `guard`, `min_driver` and `shared_kib`."""
+    wanted: Any
+    found: Any
+
+    def __str__(self) -> str:
+        match self.column:
+            case "arch":
+                return f"arch is {self.found}, which {self.wanted} cannot run"
+            case "guard":
+                return f"needs {self.found}, but {format_values(self.wanted)}"
+            case "min_driver":
+                needed, present = driver_version_text(self.found), driver_version_text(self.wanted)
+                return f"needs a driver for CUDA {needed}, but this one is for CUDA {present}"
+            case "shared_kib":
+                return f"needs {self.found} KiB of shared memory, but the device has {self.wanted}"
+        return f"{self.column} is {format_value(self.found)}, not {format_value(self.wanted)}"
+
+
+class NearMiss(NamedTuple):
+    row: Row
+    mismatches: tuple[Mismatch, ...]
+
+    def __str__(self) -> str:
+        return f"{'; '.join(map(str, self.mismatches))}  ({self.row.arch} {self.row.symbol})"
+
+
+class _Demand(NamedTuple):
+    field: str
+    wanted: Any
+    rows: RowSet
+
+
+def not_found(resolver: Resolver, device: Device | None, request: Request) -> KernelNotFound:
+    table = resolver.table
+    found = nearest(resolver, device, request)
+    lines = [f"{table.name} has no kernel for {_describe(resolver, device, request)}"]
+    if device is not None and table.targets and not resolver.device_rows(device).arch:
+        lines.append(f"It is built for {', '.join(table.targets)} only.")
+    for name, value in _column_values(resolver, request).items():
+        if not resolver.columns[name][value]:
+            values = table.fields[name].values
+            hint = suggestion(value, values) if isinstance(value, str) else ""
+            lines.append(
+                f"No entry has {name}={format_value(value)}{hint or '.'} "
+                f"Its values are {_listed(values)}."
+            )
+    if found:
+        lines += ["Nearest entries:", *(f"  {miss}" for miss in found)]
+    return KernelNotFound("\n".join(lines), found)
+
+
+def nearest(resolver: Resolver, device: Device | None, request: Request) -> list[NearMiss]:
+    """Entries that fail the fewest demands, each for a different reason."""
+    demands = _demands(resolver, device, request)
+    closest = _failing_fewest(resolver.everything, demands)
+    fields, found = resolver.table.fields, list[NearMiss]()
+    by_value = {**resolver.columns, **resolver.fields}
+    # Take turns between the demands, so that one column's many values do not fill the list.
+    while closest and len(found) < _MOST_NEAREST:
+        before = closest
+        for demand in demands:
+            number = _closest_values(resolver, demand, closest & ~demand.rows).bit_length() - 1
+            if number < 0 or len(found) == _MOST_NEAREST:
+                continue
+            failed = [other for other in demands if not other.rows >> number & 1]
+            reasons = [Mismatch(d.field, d.wanted, fields[d.field].at(number)) for d in failed]
+            found.append(NearMiss(resolver.table.row(number), tuple(reasons)))
+            alike = closest
+            for reason in reasons:
+                alike &= by_value[reason.column][reason.found]
+            closest &= ~alike
+        if closest == before:
+            break
+    return found
+
+
+def ambiguous(
+    resolver: Resolver, device: Device, request: Request, rows: RowSet
+) -> AmbiguousRequest:
+    table = resolver.table
+    asked = f"{table.name} {_describe(resolver, device, request)}"
+    missing = [name for name in table.columns if name in resolver.required - request.keys()]
+    if names := missing or resolver.varying(rows):
+        options = [f"{name} ({_listed(_values_in(resolver, name, rows))})" for name in names]
+        why = (
+            "leaves out columns that change the result"
+            if missing
+            else f"fits {rows.bit_count()} entries"
+        )
+        return AmbiguousRequest(f"{asked} {why}; add {', '.join(options)}", names)
+    guards = [guard for guard in table.guards if resolver.fields["guard"][guard] & rows]
+    sizes = sorted({n for g in guards for n in expression.names(expression.parse(g))} - {*request})
+    advice = f"add {', '.join(sizes)}" if sizes else "they overlap, which is a fault of the family"
+    message = f"{asked} fits entries that differ only in their guards ({'; '.join(guards)})"
+    return AmbiguousRequest(f"{message}; {advice}", sizes)
+
+
+def _demands(resolver: Resolver, device: Device | None, request: Request) -> list[_Demand]:
+    sizes = resolver.select(request)[1]
+    guards = resolver.guard_rows(sizes)
+    demands = [_Demand("guard", sizes, guards.passing | guards.undecided)]
+    if device is not None:
+        on_device = resolver.device_rows(device)
+        demands += [
+            _Demand("arch", device.arch, on_device.arch),
+            _Demand("min_driver", device.driver, on_device.driver),
+            _Demand(
+                "shared_kib", (device.shared_limit_bytes or 0) // 1024, on_device.shared_memory
+            ),
+        ]
+    for name, value in _column_values(resolver, request).items():
+        demands.append(_Demand(name, value, resolver.columns[name][value]))
+    return demands
+
+
+def _closest_values(resolver: Resolver, demand: _Demand, rows: RowSet) -> RowSet:
+    """Those of some rows whose number in this column is next to the wanted one, if any is near."""
+    if rows and type(demand.wanted) is int and demand.field in resolver.columns:
+        by_value = resolver.columns[demand.field]
+        at = bisect.bisect(by_value.field.values, demand.wanted)
+        around = by_value.field.values[max(at - _MOST_VALUES, 0) : at + _MOST_VALUES]
+        for value in sorted(around, key=lambda value: abs(value - demand.wanted)):
+            if near := rows & by_value[value]:
+                return near
+    return rows
+
+
+def _failing_fewest(everything: RowSet, demands: list[_Demand]) -> RowSet:
+    # within[n] holds the rows that fail at most `allowed` of the first n demands.
+    within = [0] * (len(demands) + 1)
+    for _allowed in range(len(demands) + 1):
+        stricter, within = within, [everything]
+        for at, demand in enumerate(demands):
+            within.append(within[at] & demand.rows | stricter[at])
+        if within[-1]:
+            break
+    return within[-1]
+
+
+def _column_values(resolver: Resolver, request: Request) -> Mapping[str, Any]:
+    columns = resolver.table.columns
+    return {name: columns[name].coerce(request[name]) for name in columns if name in request}
+
+
+def _values_in(resolver: Resolver, name: str, rows: RowSet) -> list[Any]:
+    by_value, values = resolver.columns[name], list[Any]()
+    while rows and len(values) <= _MOST_VALUES:
+        values.append(by_value.field.at(rows.bit_length() - 1))
+        rows &= ~by_value[values[-1]]
+    return sorted(values)
+
+
+def _describe(resolver: Resolver, device: Device | None, request: Request) -> str:
+    values = {**request, **_column_values(resolver, request)}
+    stated = {name: v for name, v in values.items() if resolver.defaults.get(name) != v}
+    return format_values({"arch": device.arch, **stated} if device else stated)
+
+
+def _listed(values: Any) -> str:
+    shown = ", ".join(map(format_value, values[:_MOST_VALUES]))
+    return f"{shown}, ..." if len(values) > _MOST_VALUES else shown
