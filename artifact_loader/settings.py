@@ -29,6 +29,10 @@ class Settings(NamedTuple):
     """If any, one of them must have signed the manifest."""
     usage_log: str | None = None
     """Where to record each blob that is read, for `artifact-sync --used`."""
+    manifests: tuple[str, ...] = ()
+    """Manifests or bundles that serve unmodified libraries, and the default for `-m`."""
+    compile_on_miss: bool = True
+    """Whether a library may compile a kernel that no manifest has."""
 
     def __repr__(self) -> str:
         return f"Settings(cache={self.cache!r}, offline={self.offline}, ...)"  # No secrets.
@@ -47,6 +51,8 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
         ca_file=environment.get("REQUESTS_CA_BUNDLE") or environment.get("SSL_CERT_FILE") or None,
         trusted_keys=_keys(variable("TRUSTED_KEYS")),
         usage_log=_absolute(variable("USAGE_LOG")) if variable("USAGE_LOG") else None,
+        manifests=tuple(map(_absolute, _split(variable("MANIFESTS")))),
+        compile_on_miss=_compile_on_miss(variable("ON_MISS")),
     )
 
 
@@ -77,6 +83,12 @@ def _keys(text: str) -> tuple[str, ...]:
     if (text and not _split(text)) or "-----" in text:
         raise InputError("ARTIFACT_LOADER_TRUSTED_KEYS takes ed25519:HEX items or paths of files")
     return _split(text)
+
+
+def _compile_on_miss(text: str) -> bool:
+    if text.lower() not in ("", "compile", "error"):
+        raise InputError(f"ARTIFACT_LOADER_ON_MISS is {text!r}; set it to compile or error")
+    return text.lower() != "error"
 
 
 def _seconds(text: str) -> float:
