@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernel_meta.errors import InputError
 
@@ -33,9 +33,26 @@ class Settings(NamedTuple):
     """Manifests or bundles that serve unmodified libraries, and the default for `-m`."""
     compile_on_miss: bool = True
     """Whether a library may compile a kernel that no manifest has."""
+    aws_profile: str | None = None
+    docker_config: str = "~/.docker"
+    docker_auth: str = ""
+    """Saved logins as JSON, which come before those in `docker_config`."""
 
     def __repr__(self) -> str:
         return f"Settings(cache={self.cache!r}, offline={self.offline}, ...)"  # No secrets.
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A pickle leaves out whatever may be secret, and the process that loads it has its own."""
+        secret = ["tokens", "docker_auth"]
+        if any(mark in store for store in self.stores for mark in "@?#"):
+            secret.append("stores")
+        return _unpickle, ({k: v for k, v in self._asdict().items() if k not in secret},)
+
+    def __copy__(self) -> Settings:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Settings:
+        return self
 
 
 def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
@@ -44,7 +61,7 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
 
     return Settings(
         cache=_absolute(variable("CACHE") or _default_cache(environment)),
-        stores=_split(variable("STORES")),
+        stores=_stores(variable("STORES")),
         offline=parse_switch("ARTIFACT_LOADER_OFFLINE", variable("OFFLINE")),
         timeout_seconds=_seconds(variable("TIMEOUT") or "20"),
         tokens=dict(map(_token, _split(variable("TOKENS")))),
@@ -53,6 +70,9 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
         usage_log=_absolute(variable("USAGE_LOG")) if variable("USAGE_LOG") else None,
         manifests=tuple(map(_absolute, _split(variable("MANIFESTS")))),
         compile_on_miss=_compile_on_miss(variable("ON_MISS")),
+        aws_profile=environment.get("AWS_PROFILE") or None,
+        docker_config=environment.get("DOCKER_CONFIG") or "~/.docker",
+        docker_auth=environment.get("DOCKER_AUTH_CONFIG", ""),
     )
 
 
@@ -61,6 +81,10 @@ def parse_switch(name: str, text: str) -> bool:
         return _SWITCH[text.strip().lower()]
     except KeyError:
         raise InputError(f"{name} is {text!r}; set it to 1 or 0") from None
+
+
+def _unpickle(fields: Mapping[str, Any]) -> Settings:
+    return read_settings()._replace(**fields)
 
 
 def _default_cache(environment: Mapping[str, str]) -> str:
@@ -75,6 +99,11 @@ def _absolute(path: str) -> str:
 
 def _split(text: str) -> tuple[str, ...]:
     return tuple(filter(None, map(str.strip, text.split(","))))
+
+
+def _stores(text: str) -> tuple[str, ...]:
+    """A comma in a URL's password does not end the URL."""
+    return tuple(filter(None, map(str.strip, re.findall(r"[^,]*://[^/@]*@[^,]*|[^,]+", text))))
 
 
 def _keys(text: str) -> tuple[str, ...]:

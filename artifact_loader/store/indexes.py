@@ -22,11 +22,16 @@ def wanted_index(pin: str) -> Wanted[Index]:
 def merge_index(store: Store, pin: str, index: Index) -> None:
     """One try at adding to a store's index. It writes nothing if there is nothing to add."""
 
-    def merged() -> bytes | None:
-        held = None
+    def read(name: str) -> Index | None:
         with suppress(Missing, IntegrityError):
-            held = read_whole(store, wanted_index(pin))
-        return None if held and held.knows(index) else index.merged_over(held).encode()
+            return read_whole(store, wanted_index(pin)._replace(name=name))
+        return None
+
+    def merged(drafts: Sequence[str] = ()) -> bytes | None:
+        held, whole = read(index_name(pin)), index
+        for draft in drafts:
+            whole = whole.merged_over(read(draft))
+        return None if held and held.knows(whole) else whole.merged_over(held).encode()
 
     store.update(index_name(pin), merged)
 
