@@ -1,49 +1,189 @@
-"""Writing a file so that its name only ever holds complete contents."""
+"""Writing files. A name only ever holds complete contents, and never loses a stranger's.
+
+`replacing` is for the objects of a store or cache, and `writing_output` for a path that a user
+named. `edit` changes a file that others may be changing too.
+"""
 
 from __future__ import annotations
 
+import errno
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+import re
+import stat
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
+from kernel_meta.errors import InputError
+
 TEMPORARY_SUFFIX = ".partial"
+_SHARED_FOLDER = stat.S_ISGID | stat.S_IWGRP
+_MARK_BYTES = 4096
+_EDIT_PATIENCE_SECONDS = 10.0
+
+unfinished: set[str] = set()
+"""The paths to remove if a signal ends the process."""
+_ending = False
 
 
 @contextmanager
 def replacing(path: str, durable: bool = True) -> Iterator[BinaryIO]:
     """A new file, open for writing and reading back, that takes the name if the block succeeds."""
     folder = os.path.dirname(path)
-    os.makedirs(folder or ".", exist_ok=True)
-    # Not tempfile: its files are private to one user, and stores and caches are shared.
-    temporary = os.path.join(folder, f".{os.urandom(8).hex()}{TEMPORARY_SUFFIX}")
-    try:
-        with open(temporary, "x+b") as file:
-            with suppress(OSError):
-                os.chmod(file.fileno(), os.stat(path).st_mode)
+    with temporary_name(folder) as temporary:
+        make_folders(folder)
+        with _staged(temporary, path, durable) as file:
+            share_with_group(file.fileno(), folder)
             yield file
-            file.flush()
-            if durable:
-                os.fsync(file.fileno())
-            written = os.fstat(file.fileno())
-        _rename(temporary, path, written)
-    except BaseException:
-        with suppress(OSError):
-            os.unlink(temporary)
-        raise
 
 
-def _rename(temporary: str, path: str, written: os.stat_result) -> None:
+def check_output(path: str, kind: str, is_ours: Callable[[str], bool]) -> None:
+    """The rule for every output path: what is there must be empty or be our own earlier output.
+
+    `kind` names that output, as in "a bundle". A pipe or a device has nothing to lose.
+    """
+    if os.path.isdir(path):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+    if os.path.isfile(path) and os.path.getsize(path) and not is_ours(path):
+        raise InputError(
+            f"{path} exists and is not {kind} that artifact-loader wrote; "
+            "remove it, or choose another name"
+        )
+
+
+def begins_with(pattern: bytes) -> Callable[[str], bool]:
+    """Recognizes an output by a regular expression for its first bytes."""
+
+    def matches(path: str) -> bool:
+        with open(path, "rb") as file:
+            return bool(re.match(pattern, file.read(_MARK_BYTES), re.DOTALL))
+
+    return matches
+
+
+@contextmanager
+def writing_output(
+    path: str, kind: str = "", is_ours: Callable[[str], bool] = bool
+) -> Iterator[BinaryIO]:
+    """Writes under the rule of `check_output`. A link, a pipe or a device stays one."""
+    check_output(path, kind, is_ours)
+    if os.path.exists(path) and not os.path.isfile(path):
+        with open(path, "wb") as stream:
+            yield stream
+        return
+    path = os.path.realpath(path)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with temporary_name(os.path.dirname(path)) as temporary, _staged(temporary, path) as file:
+        yield file
+
+
+def edit(path: str, change: Callable[[], bytes | None]) -> bool:
+    """Writes what `change` makes of the file, if anything. No rival's edit is ever lost.
+
+    It uses no lock, since one may fail or lie. Each editor creates its temporary file first, and
+    reads only if it then sees no other's. It removes one that stays too long, which makes the
+    rename of that editor fail.
+    """
+    import random
+
+    folder, name = os.path.split(os.path.realpath(path))
+    os.makedirs(folder, exist_ok=True)
+    prefix, pause, first_seen = f"{name[:48]}.edit-", 0.005, dict[str, float]()
+    while True:
+        with temporary_name(folder, prefix) as temporary, open(temporary, "xb") as file:
+            rivals = {
+                entry.path
+                for entry in os.scandir(folder)
+                if entry.name.startswith(f".{prefix}") and entry.name.endswith(TEMPORARY_SUFFIX)
+            } - {temporary}
+            if not rivals:
+                if (data := change()) is None:
+                    return False
+                _keep_mode(file, path)
+                file.write(data)
+                _commit(file, temporary, os.path.join(folder, name), durable=True)
+                return True
+        for rival in rivals:
+            now = time.monotonic()
+            if now - first_seen.setdefault(rival, now) > _EDIT_PATIENCE_SECONDS:
+                with suppress(FileNotFoundError):
+                    os.unlink(rival)
+        time.sleep(random.SystemRandom().uniform(0, pause))
+        pause = min(pause * 2, 0.5)
+
+
+def make_folders(folder: str) -> None:
+    """Inside a folder that a group shares, new ones are shared too, whatever the umask."""
+    if folder and not os.path.isdir(folder):
+        parent = os.path.dirname(folder.rstrip(os.sep))
+        make_folders(parent)
+        with suppress(FileExistsError):
+            os.mkdir(folder)
+            share_with_group(folder, parent, stat.S_IRWXG | stat.S_ISGID)
+
+
+def share_with_group(file: str | int, folder: str, bits: int = stat.S_IRGRP) -> None:
+    """Adds to the mode of a new file if its folder is setgid and the group may write there."""
+    with suppress(OSError):
+        if os.stat(folder or ".").st_mode & _SHARED_FOLDER == _SHARED_FOLDER:
+            os.chmod(file, os.stat(file).st_mode | bits)
+
+
+@contextmanager
+def temporary_name(folder: str, prefix: str = "") -> Iterator[str]:
+    """A hidden name. The file or folder that has it is removed after the block, or on a signal."""
+    # The files of `tempfile` are private to one user, but stores and caches are shared.
+    path = os.path.join(folder, f".{prefix}{os.urandom(8).hex()}{TEMPORARY_SUFFIX}")
+    unfinished.add(path)
+    try:
+        if _ending:
+            raise KeyboardInterrupt
+        yield path
+    finally:
+        _remove(path)
+        unfinished.discard(path)
+
+
+def abandon_temporaries() -> None:
+    """Cleans up for all threads, in a process that is about to end without waiting for them."""
+    global _ending
+    _ending = True
+    for path in list(unfinished):
+        _remove(path)
+
+
+def _remove(path: str) -> None:
+    if os.path.isdir(path):
+        import shutil
+
+        shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        os.unlink(path)
+
+
+@contextmanager
+def _staged(temporary: str, path: str, durable: bool = True) -> Iterator[BinaryIO]:
+    with open(temporary, "x+b") as file:
+        _keep_mode(file, path)
+        yield file
+        _commit(file, temporary, path, durable)
+
+
+def _keep_mode(file: BinaryIO, path: str) -> None:
+    with suppress(OSError):
+        os.chmod(file.fileno(), os.stat(path).st_mode)
+
+
+def _commit(file: BinaryIO, temporary: str, path: str, durable: bool) -> None:
+    file.flush()
+    if durable:
+        os.fsync(file.fileno())
+    written = os.fstat(file.fileno())
+    file.close()  # NFS may report a full disk only here.
     try:
         os.replace(temporary, path)
     except OSError:
         # NFS resends a rename whose answer was lost, and then reports the second one's failure.
         if not (os.path.exists(path) and os.path.samestat(os.stat(path), written)):
             raise
-
-
-def writing_output(path: str) -> AbstractContextManager[BinaryIO]:
-    """For a path that a user named. A link, a pipe or a device such as /dev/null stays one."""
-    if os.path.exists(path) and not os.path.isfile(path):
-        return open(path, "wb")
-    return replacing(os.path.realpath(path))

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
 import tomlkit
 
-from artifact_loader.files import replacing
-from artifact_loader.locks import folder_lock
-from artifact_loader.manifest import FORMAT_VERSION, read_manifest
+from artifact_loader.files import edit
+from artifact_loader.manifest import FORMAT_VERSION, Manifest, read_manifest
 from artifact_loader.transports import is_url, locate, without_secrets
 from kernel_meta.errors import InputError
 
@@ -18,29 +18,46 @@ _BOM = "\ufeff"
 _NEW = f"format = {FORMAT_VERSION}\nstores = []\n\n[families]\n"
 
 
-def write_pins(path: str | os.PathLike[str], pins: Mapping[str, str], *stores: str) -> bool:
-    """Say whether the file changed. `stores` are written only if the manifest names none."""
+def write_pins(path: str | os.PathLike[str], pins: Mapping[str, str | None], *stores: str) -> bool:
+    """Says whether the file changed. A pin of None removes its family.
+
+    `stores` are written only if the manifest names none.
+    """
     file = Path(path).resolve()
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with folder_lock(str(file.parent)):
-        old = read_manifest(file) if file.exists() else None
-        if old and old.is_exported:
-            raise InputError(f"{path} is an export; pins are written to a manifest file")
+
+    def change() -> bytes | None:
+        old = check_editable(path)
         before = file.read_bytes().decode() if old else _NEW
-        # New lines end as the others do. Where those differ, each keeps its own ending.
-        newline = "\r\n" if 0 < before.count("\r\n") == before.count("\n") else "\n"
-        document = tomlkit.parse(before.removeprefix(_BOM).replace(newline, "\n"))
-        moved = {name: pin for name, pin in pins.items() if not old or old.pins.get(name) != pin}
+        # New lines end as the others do. Where LF and CRLF are mixed, each keeps its own ending.
+        endings = set(re.findall("\r\n?|\n", before))
+        newline = endings.pop() if len(endings) == 1 else "\n"
+        text = re.sub("\r(?!\n)", "\n", before.removeprefix(_BOM).replace(newline, "\n"))
+        document, old_pins = tomlkit.parse(text), old.pins if old else {}
+        moved = {name: pin for name, pin in pins.items() if old_pins.get(name) != pin}
         needs_store = any(stores) and not (old and old.stores)
         if old and not moved and not needs_store:
-            return False
+            return None
         if needs_store:
             document["stores"] = [_as_written(store, str(file.parent)) for store in stores]
-        document.setdefault("families", tomlkit.table()).update(sorted(moved.items()))
+        document.setdefault("families", tomlkit.table())
+        for name, pin in sorted(moved.items()):
+            if pin is None:
+                del document["families"][name]
+            else:
+                document["families"][name] = pin
         after = tomlkit.dumps(document).replace("\n", newline)
-        with replacing(str(file)) as output:
-            output.write((_BOM * before.startswith(_BOM) + after).encode())
-    return True
+        return (_BOM * before.startswith(_BOM) + after).encode()
+
+    return edit(str(file), change)
+
+
+def check_editable(path: str | os.PathLike[str]) -> Manifest | None:
+    """The manifest that pins would be written to, or None if it is yet to be made."""
+    if not os.path.exists(path):
+        return None
+    if not os.path.isfile(path) or (manifest := read_manifest(path)).is_exported:
+        raise InputError(f"{path} is an export or no plain file; pins go in a manifest file")
+    return manifest
 
 
 def _as_written(store: str, folder: str) -> str:
