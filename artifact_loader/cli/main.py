@@ -13,7 +13,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from artifact_loader.cli.output import UsageError, print_json
+from artifact_loader.cli.output import UsageError, fill_in_manifest, print_json
+from artifact_loader.cli.signals import Interrupted, raising_on_signals
+from artifact_loader.transports import without_secrets
 from kernel_meta.errors import ArtifactError
 
 _PACKAGES = {"kernel-meta": "artifact_loader.cli.meta", "artifact-sync": "artifact_loader.cli.sync"}
@@ -28,14 +30,20 @@ def artifact_sync(argv: Sequence[str] | None = None) -> int:
 
 
 def parse_command(program: str, words: list[str]) -> argparse.Namespace:
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            super().error(_without_secrets_of(words, message))
+
     package_name = _PACKAGES[program]
     package = importlib.import_module(package_name)
     modules = {
         found.name.rstrip("_"): found.name for found in pkgutil.iter_modules(package.__path__)
     }
-    parser = argparse.ArgumentParser(prog=program, description=package.__doc__)
+    parser = Parser(prog=program, description=package.__doc__)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     named = bool(words) and words[0] in modules
+    if not named:
+        parser.add_argument("--version", action="version", version=f"{program} {_version()}")
     for name in words[:1] if named else modules:
         module = importlib.import_module(f"{package_name}.{modules[name]}")
         summary = (module.__doc__ or "").partition("\n")[0]
@@ -49,8 +57,18 @@ def parse_command(program: str, words: list[str]) -> argparse.Namespace:
 
 
 def _main(program: str, argv: Sequence[str] | None) -> int:
-    args = parse_command(program, list(sys.argv[1:] if argv is None else argv))
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
+        with raising_on_signals():
+            return _run(program, words)
+    except KeyboardInterrupt as stop:
+        return stop.exit_code if isinstance(stop, Interrupted) else 130
+
+
+def _run(program: str, words: list[str]) -> int:
+    args = parse_command(program, words)
+    try:
+        fill_in_manifest(args)
         return int(args.run(args))
     except UsageError as error:
         refuse: Callable[[str], NoReturn] = args.refuse
@@ -60,9 +78,24 @@ def _main(program: str, argv: Sequence[str] | None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (ArtifactError, OSError, UnicodeError) as error:
+        message = _without_secrets_of(words, str(error))
         if args.json:
-            print_json({"error": type(error).__name__, "message": str(error)})
-        print(f"{program}: error: {error}", file=sys.stderr)
+            print_json({"error": type(error).__name__, "message": message})
+        print(f"{program}: error: {message}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 130
+
+
+def _without_secrets_of(words: Sequence[str], message: str) -> str:
+    """A URL in the wrong place is echoed as a word, or as a path that has lost a slash."""
+    for word in words:
+        for part in (word, word.partition("=")[2]):
+            if (shown := without_secrets(part)) != part:
+                for form in (part, repr(part)[1:-1], os.path.normpath(part)):
+                    message = message.replace(form, shown)
+    return message
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("artifact-loader")

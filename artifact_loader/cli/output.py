@@ -7,16 +7,70 @@ import json
 import sys
 from collections.abc import Iterable
 
+from artifact_loader.manifest import Manifest, read_manifests
+from artifact_loader.settings import Settings, read_settings
 from kernel_meta.arch import Device, parse_device
 from kernel_meta.errors import RequestError
+
+_VARIABLE = "ARTIFACT_LOADER_MANIFESTS"
 
 
 class UsageError(Exception):
     """The words of a command are wrong; it exits with 2."""
 
 
-def add_manifest_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-m", "--manifest", required=True, help="the manifest with the pins")
+def add_manifest_option(
+    parser: argparse.ArgumentParser, help: str = "the manifest with the pins"
+) -> None:
+    """For a command that takes one manifest. It finds the path in `args.manifest`."""
+    text = f"{help}; by default ${_VARIABLE}"
+    parser.add_argument("-m", "--manifest", action="append", default=[], help=text)
+    parser.set_defaults(takes_one_manifest=True)
+
+
+def fill_in_manifest(args: argparse.Namespace) -> None:
+    if getattr(args, "takes_one_manifest", False):
+        paths = list(dict.fromkeys(args.manifest or read_settings().manifests))
+        if len(paths) > 1:
+            source = "-m" if args.manifest else _VARIABLE
+            raise UsageError(f"{source} names {len(paths)} manifests; give this command one -m")
+        if not paths:
+            raise UsageError(f"give -m MANIFEST, or set {_VARIABLE}")
+        args.manifest = paths[0]
+
+
+def add_manifests_option(
+    parser: argparse.ArgumentParser, help: str = "a manifest or a bundle", greedy: bool = False
+) -> None:
+    """For a command that takes many. If `greedy`, one `-m` takes all the words that follow it."""
+    parser.add_argument(
+        "-m",
+        "--manifest",
+        dest="manifests",
+        metavar="MANIFEST",
+        action="extend",
+        nargs="+" if greedy else 1,
+        default=[],
+        help=f"{help}; may be repeated; by default ${_VARIABLE}",
+    )
+    parser.add_argument(
+        "--installed", action="store_true", help="also those that installed libraries declare"
+    )
+
+
+def chosen_manifests(
+    args: argparse.Namespace, settings: Settings, required: bool = True
+) -> list[Manifest]:
+    """Each once, in the order given. Their signatures are not checked here."""
+    paths = list(args.manifests or settings.manifests)
+    if args.installed:
+        from artifact_loader.manifest.installed import installed_manifests
+
+        paths += installed_manifests()
+    if required and not paths:
+        raise UsageError(f"give -m MANIFEST or --installed, or set {_VARIABLE}")
+    found = [manifest for path in paths for manifest in read_manifests(path)]
+    return list({(one.text, one.stores, one.signatures): one for one in found}.values())
 
 
 def parse_assignments(words: Iterable[str]) -> dict[str, str]:

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from artifact_loader.cli.output import (
+    chosen_manifests,
     note,
     parse_assignments,
     parse_device_word,
     report,
 )
 from artifact_loader.manifest import Manifest
-from artifact_loader.registry import Registry
+from artifact_loader.registry import FamilyNotFound, Registry
+from artifact_loader.settings import Settings
 from artifact_loader.store.usage import read_usage
 from artifact_loader.sync.selection import Filters, Part, select
 from artifact_loader.sync.sources import Sources
 from artifact_loader.sync.transfer import Moved
 from kernel_meta.arch import Device
-from kernel_meta.errors import InputError
+from kernel_meta.errors import InputError, suggestion
 from kernel_meta.formatting import counted, format_size
 
 
@@ -40,9 +42,33 @@ def add_dry_run_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="only count files and bytes")
 
 
+def open_registries(
+    args: argparse.Namespace, settings: Settings, required: bool = True
+) -> list[Registry]:
+    return [Registry(one, settings) for one in chosen_manifests(args, settings, required)]
+
+
+def chosen_pins(
+    args: argparse.Namespace, manifests: Sequence[Manifest]
+) -> list[tuple[Manifest, list[str]]]:
+    """Each manifest with the names of its chosen families. A pin that several share comes once."""
+    known = dict.fromkeys(name for one in manifests for name in require_families(one).pins)
+    for name in (wanted := _words(args.family)):
+        if name not in known:
+            hint = suggestion(name, known) or f"; there are {', '.join(known)}"
+            paths = ", ".join(dict.fromkeys(one.path for one in manifests))
+            raise FamilyNotFound(f"{paths} pins no family {name!r}{hint}")
+    seen: set[tuple[str, str]] = set()
+    chosen = []
+    for one in manifests:
+        names = [n for n in wanted or one.pins if n in one.pins and (n, one.pins[n]) not in seen]
+        seen.update(one.pins.items())
+        chosen.append((one, names))
+    return chosen
+
+
 def chosen_families(args: argparse.Namespace, registry: Registry) -> list[str]:
-    require_families(registry.manifest)
-    return [registry[name].name for name in _words(args.family)] or list(registry)
+    return chosen_pins(args, [registry.manifest])[0][1]
 
 
 def require_families(manifest: Manifest) -> Manifest:
@@ -57,7 +83,8 @@ def choose(args: argparse.Namespace, registry: Registry, sources: Sources) -> li
     return select(sources.families(registry.manifest, chosen_families(args, registry)), filters)
 
 
-def read_filters(args: argparse.Namespace, registry: Registry) -> Filters:
+def read_filters(args: argparse.Namespace, families: Collection[str]) -> Filters:
+    """`families` are the names that all of the manifests pin together."""
     where: dict[str, list[str]] = {}
     for word in args.where:
         for name, values in parse_assignments([word]).items():
@@ -69,7 +96,7 @@ def read_filters(args: argparse.Namespace, registry: Registry) -> Filters:
 
         requirements = [one for path in args.requirements for one in read_requirements(path)]
         for one in requirements:
-            if one.family not in registry:
+            if one.family not in families:
                 raise InputError(f"{one.where}: there is no family {one.family!r} to choose from")
         filters = filters._replace(requirements=requirements)
     if args.used:
@@ -77,8 +104,8 @@ def read_filters(args: argparse.Namespace, registry: Registry) -> Filters:
         for path in args.used:
             for family, blobs in read_usage(path).items():
                 used.setdefault(family, set()).update(blobs)
-        if others := sorted(used.keys() - set(registry)):
-            note(f"the usage log also names {', '.join(others)}, which this manifest does not pin")
+        if others := sorted(used.keys() - set(families)):
+            note(f"the usage log also names {', '.join(others)}, which no manifest here pins")
         filters = filters._replace(used=used)
     return filters
 

@@ -1,24 +1,31 @@
-"""The manifest: the stores to try and a pin for each family. It is the root of trust."""
+"""The manifest: the stores to try and a pin for each family. It is the root of trust.
+
+An export of several manifests holds them as a *set*: one file that quotes the text and the
+signatures of each.
+"""
 
 from __future__ import annotations
 
 import io
 import os
 from collections.abc import Mapping
-from typing import NamedTuple
+from contextlib import suppress
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from artifact_loader.store.layout import ROOT
-from artifact_loader.transports import locate, open_local_store
+from artifact_loader.transports import is_url, locate, open_local_store, without_secrets
 from artifact_loader.transports.base import Store, StoreFailure
 from kernel_meta import limits
-from kernel_meta.errors import FormatError, InputError, IntegrityError
+from kernel_meta.errors import ArtifactError, FormatError, InputError, IntegrityError
 from kernel_meta.names import check_family_name, parse_digest
-from kernel_meta.userfiles import as_list, check_keys, expect, parse_toml, read_text
+from kernel_meta.userfiles import as_list, parse_record, parse_toml, parse_value, read_text
 
 FORMAT_VERSION = 1
+SET_FORMAT_VERSION = 2
 SIGNATURE_SUFFIX = ".sig"
 EXPORTED_NAME = "manifest.toml"
-"""Of the manifest in a bundle, an exported folder or a data wheel."""
+"""The name of the manifest in a bundle, an exported folder or a data wheel."""
 
 
 class Manifest(NamedTuple):
@@ -27,52 +34,149 @@ class Manifest(NamedTuple):
     """URLs and absolute paths. In the file, a path is relative to the manifest."""
     pins: Mapping[str, str]
     text: str = ""
-    """What a signature covers."""
-    signatures: str | None = None
-    """If they came with it. Otherwise they are in a file beside it."""
+    """The text that a signature covers."""
+    signatures: str = ""
+    """They are read with the manifest, so that they go wherever it is copied or pickled to."""
+    is_exported: bool = False
+    """Whether it came from an export or a set, and so cannot be edited or signed."""
+    name: str = ""
+    """The file name that it had before it went into a set."""
+    members: tuple[Manifest, ...] = ()
+    """If it stands for a set as a whole, these are the manifests that its pins come from."""
+    real_path: str = ""
 
-    @property
-    def is_exported(self) -> bool:
-        return self.signatures is not None
+    def __repr__(self) -> str:
+        return f"Manifest({self.path!r}, pins={self.pins!r})"  # Stores and text may hold secrets.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Credentials stay out of a pickle. Its reader takes them from the file, if it can."""
+        bare = self._replace(
+            stores=tuple(map(without_secrets, self.stores)),
+            text="" if secret_stores(self.text) else self.text,
+        )
+        if bare == self:
+            return Manifest, tuple(self)
+        return _with_secrets_again, (bare,)
+
+    def __deepcopy__(self, memo: object) -> Manifest:
+        return self
 
 
-def read_manifest(path: str | os.PathLike[str]) -> Manifest:
-    """`path` may also be a bundle or an exported folder, which is then the only store."""
-    path = os.fspath(path)
+def secret_stores(text: str) -> list[str]:
+    """The stores in a manifest's text that hold credentials, each shown without them."""
+    stores = as_list(parse_toml(text, "a manifest").get("stores", []))
+    return [without_secrets(store) for store in stores if without_secrets(store) != store]
+
+
+def _with_secrets_again(bare: Manifest) -> Manifest:
+    with suppress(ArtifactError):
+        found = read_manifest(bare.real_path)
+        if tuple(map(without_secrets, found.stores)) == bare.stores:
+            text = found.text if found.pins == bare.pins else ""
+            return bare._replace(stores=found.stores, text=bare.text or text)
+    return bare
+
+
+class _Document(NamedTuple):
+    format: int = FORMAT_VERSION
+    stores: tuple[str, ...] = ()
+    families: Mapping[str, str] = MappingProxyType({})
+
+
+class _Member(NamedTuple):
+    name: str
+    text: str
+    signatures: str
+
+
+class _Set(NamedTuple):
+    format: int
+    manifests: list[_Member]
+
+
+def read_manifests(path: str | os.PathLike[str]) -> list[Manifest]:
+    """All that a file, a bundle or an exported folder holds. An export is their only store."""
+    if is_url(path := os.fspath(path)):
+        raise InputError(f"{without_secrets(path)} is a URL; a manifest must be a local file")
     try:
-        return parse_manifest(read_text(path), path)
+        text = read_text(path)
+        return parse_manifests(text, path, _signatures_beside(path))
     except InputError:
         if not _is_export(path):
             raise
-    return _exported_manifest(path)
+    store, beside = open_local_store(locate(path)), EXPORTED_NAME + SIGNATURE_SUFFIX
+    text = _text_in(store, EXPORTED_NAME)
+    found = parse_manifests(text, path, _text_in(store, beside) if store.has(beside) else "")
+    return [one._replace(stores=(store.location,), is_exported=True) for one in found]
+
+
+def read_manifest(path: str | os.PathLike[str]) -> Manifest:
+    """As `read_manifests`, but a set reads as one manifest with the families of all."""
+    return _joined(read_manifests(path))
 
 
 def read_signatures(manifest: Manifest) -> str:
-    if manifest.signatures is not None:
-        return manifest.signatures
-    path = manifest.path + SIGNATURE_SUFFIX
-    return read_text(path) if os.path.exists(path) else ""
+    return manifest.signatures
 
 
 def parse_manifest(text: str, path: str) -> Manifest:
+    return _joined(parse_manifests(text, path))
+
+
+def parse_manifests(text: str, path: str, signatures: str = "") -> list[Manifest]:
     document = parse_toml(text, path)
-    version = expect(document.get("format", FORMAT_VERSION), int, f"{path}: format")
+    if document.get("format") != SET_FORMAT_VERSION or "manifests" not in document:
+        return [_manifest(document, text, path)._replace(signatures=signatures)]
+    members = [
+        _manifest(parse_toml(one.text, f"{one.name} in {path}"), one.text, path)._replace(
+            signatures=one.signatures, is_exported=True, name=one.name
+        )
+        for one in parse_record(_Set, document, path).manifests
+    ]
+    if not members:
+        raise InputError(f"{path} is a set of no manifests")
+    return members
+
+
+def _manifest(document: Mapping[str, Any], text: str, path: str) -> Manifest:
+    version = parse_value(int, document.get("format", FORMAT_VERSION), f"{path}: format")
     if version != FORMAT_VERSION:
         raise FormatError(
-            f"{path} is in format {version}, and this release reads format {FORMAT_VERSION}; "
-            "upgrade artifact-loader"
+            f"{path} is in format {version}, and this release reads format {FORMAT_VERSION} and "
+            "sets of such manifests; upgrade artifact-loader"
         )
-    check_keys(document, path, optional=("format", "stores", "families"))
-    folder = os.path.dirname(os.path.realpath(path))
-    stores = tuple(
-        locate(expect(store, str, f"{path}: each store"), folder)
-        for store in as_list(document.get("stores", []))
-    )
-    pins = {}
-    for name, pin in expect(document.get("families", {}), dict, f"{path}: families").items():
-        where = f"{path}: the pin of {name}"
-        pins[check_family_name(name)] = parse_digest(expect(pin, str, where), where)
-    return Manifest(path, stores, pins, text)
+    record, real_path = parse_record(_Document, document, path), os.path.realpath(path)
+    stores = tuple(locate(store, os.path.dirname(real_path)) for store in record.stores)
+    pins = {
+        check_family_name(name): parse_digest(pin, f"{path}: the pin of {name}")
+        for name, pin in record.families.items()
+    }
+    return Manifest(path, stores, pins, text, real_path=real_path)
+
+
+def _joined(members: list[Manifest]) -> Manifest:
+    if len(members) == 1:
+        return members[0]
+    pinned_by: dict[str, Manifest] = {}
+    for one in members:
+        for family, pin in one.pins.items():
+            if (first := pinned_by.setdefault(family, one)).pins[family] != pin:
+                raise InputError(
+                    f"{one.path} holds two releases of {family}, in {first.name} and {one.name}; "
+                    "name one of those, which `artifact-sync import --save-manifest DIR/` writes"
+                )
+    stores = tuple(dict.fromkeys(store for one in members for store in one.stores))
+    pins = {family: one.pins[family] for family, one in pinned_by.items()}
+    return members[0]._replace(stores=stores, pins=pins, text="", members=tuple(members))
+
+
+def _signatures_beside(path: str) -> str:
+    """A manifest that is a link may have them beside the link, or beside its target."""
+    texts = []
+    for name in [path, os.path.realpath(path)] if os.path.islink(path) else [path]:
+        with suppress(InputError):
+            texts.append(read_text(name + SIGNATURE_SUFFIX))
+    return "\n".join(texts)
 
 
 def _is_export(path: str) -> bool:
@@ -80,15 +184,6 @@ def _is_export(path: str) -> bool:
 
     inside = (os.path.join(path, name) for name in (EXPORTED_NAME, ROOT))
     return all(map(os.path.exists, inside)) or is_bundle(path)
-
-
-def _exported_manifest(path: str) -> Manifest:
-    store = open_local_store(locate(path))
-    signatures = EXPORTED_NAME + SIGNATURE_SUFFIX
-    return parse_manifest(_text_in(store, EXPORTED_NAME), path)._replace(
-        stores=(store.location,),
-        signatures=_text_in(store, signatures) if store.has(signatures) else "",
-    )
 
 
 def _text_in(store: Store, name: str) -> str:

@@ -24,6 +24,11 @@ _CONTEXT = b"artifact-loader manifest 1\n"
 
 def check_signature(manifest: Manifest, trusted_keys: Sequence[str]) -> str:
     """The trusted key that signed the manifest. Raises IntegrityError if none did."""
+    if manifest.members:
+        keys = [check_signature(member, trusted_keys) for member in manifest.members]
+        if manifest.pins != {k: v for one in manifest.members for k, v in one.pins.items()}:
+            raise IntegrityError(f"{manifest.path} was altered after it was signed")
+        return ", ".join(dict.fromkeys(keys))
     trusted = {_key_text(key): key for key in map(_public_key, trusted_keys)}
     signed = list(_signatures(read_signatures(manifest)))
     if not signed:

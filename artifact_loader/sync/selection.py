@@ -162,9 +162,11 @@ def _check_where(tables: Sequence[Table], where: Mapping[str, Sequence[str]]) ->
 
 
 def _check_used(tables: Sequence[Table], used: Mapping[str, set[str]]) -> None:
-    for table in tables:
-        if unknown := [h for h in used.get(table.name, ()) if table.blob_number(h) is None]:
+    for name, blobs in used.items():
+        releases = [table for table in tables if table.name == name]
+        unknown = [h for h in blobs if all(table.blob_number(h) is None for table in releases)]
+        if releases and unknown:
             raise InputError(
-                f"the usage log names {len(unknown)} blobs that this release of {table.name} "
+                f"the usage log names {len(unknown)} blobs that this release of {name} "
                 f"lacks, such as {min(unknown)}; record a new log with this manifest"
             )

@@ -1,0 +1,57 @@
+"""Ends a command promptly on Ctrl-C, SIGTERM or a hang-up, and leaves no temporary file.
+
+The signal becomes an exception in the main thread, so `finally` blocks run. Other threads, which
+may be waiting for a store, are not waited for.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from artifact_loader.files import abandon_temporaries
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_GRACE_SECONDS = 1.2
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, signal_number: int) -> None:
+        self.signal_number = signal_number
+        self.exit_code = 128 + signal_number
+
+
+@contextmanager
+def raising_on_signals() -> Iterator[None]:
+    """A signal that is ignored, as under `nohup`, stays ignored."""
+    stop: Interrupted | None = None
+
+    def end_now() -> None:
+        abandon_temporaries()
+        os._exit(stop.exit_code if stop else 1)
+
+    def interrupt(number: int, frame: object) -> None:
+        nonlocal stop
+        if stop is None:  # A second signal must not cut the cleanup short.
+            stop = Interrupted(number)
+            deadline.start()
+            raise stop
+
+    deadline = threading.Timer(_GRACE_SECONDS, end_now)
+    previous = {
+        number: signal.signal(number, interrupt)
+        for number in _SIGNALS
+        if threading.current_thread() is threading.main_thread()
+        and signal.getsignal(number) not in (signal.SIG_IGN, None)
+    }
+    try:
+        yield
+    finally:
+        if stop and set(threading.enumerate()) - {threading.main_thread(), deadline}:
+            end_now()
+        deadline.cancel()
+        for number, handler in previous.items():
+            signal.signal(number, handler)
