@@ -23,3 +23,7 @@ LISTED_VALUES = 2_000_000
 GUARD_TESTS = 5_000_000
 REQUIREMENT_NAMES = 256
 EXCLUSIONS = 1024
+SOLVER_STEPS = 2_000_000  # For one question about guards. Past it, the answer is "not proved".
+TREE_FILE_BYTES = 64 * MIB  # For a file of a foreign tree whose size no list gives.
+REGISTRY_JSON_BYTES = 16 * MIB  # For one answer of an OCI registry.
+REGISTRY_TAG_PAGES = 10_000
