@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from kernel_meta.resolve.misses import NearMiss
+from typing import Any
 
 
 class ArtifactError(Exception):
@@ -36,7 +33,7 @@ class RequestError(ArtifactError):
 class KernelNotFound(ArtifactError):
     """No entry fits. `nearest` holds the closest entries and what ruled each out."""
 
-    def __init__(self, message: str, nearest: Sequence[NearMiss] = ()) -> None:
+    def __init__(self, message: str, nearest: Sequence[Any] = ()) -> None:
         super().__init__(message)
         self.nearest = tuple(nearest)
 

@@ -8,8 +8,8 @@ from typing import Any
 from kernel_meta.columns import format_value, format_values
 from kernel_meta.table import Table
 
-_MOST_VALUES = 12
-_MOST_CHARS = 300
+_MAX_VALUES = 12
+_MAX_CHARS = 300
 
 
 def counted(count: int, noun: str) -> str:
@@ -25,14 +25,14 @@ def format_size(size_bytes: float) -> str:
 
 
 def one_line(text: str) -> str:
-    """With what cannot be printed written as its escape."""
+    """Writes each character that cannot be printed as its escape."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def shortened(text: str, most: int = _MOST_CHARS) -> str:
-    return text if len(text) <= most else f"{text[: most - 3]}..."
+def shortened(text: str, limit: int = _MAX_CHARS) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
 def fold_values(values: Iterable[Any]) -> str:
@@ -40,8 +40,8 @@ def fold_values(values: Iterable[Any]) -> str:
     listed = list(values)
     is_numbers = all(type(value) is int for value in listed)
     words = _runs(sorted(listed)) if is_numbers else list(map(format_value, listed))
-    if len(words) > _MOST_VALUES:
-        words[_MOST_VALUES - 1 :] = [f"... ({len(listed):,} values)"]
+    if len(words) > _MAX_VALUES:
+        words[_MAX_VALUES - 1 :] = [f"... ({len(listed):,} values)"]
     return ",".join(one_line(shortened(word)) for word in words)
 
 
@@ -50,7 +50,7 @@ def fold_box(box: Mapping[str, Iterable[Any]]) -> str:
 
 
 def entry_text(table: Table, number: int) -> str:
-    """Without the columns in which all entries agree."""
+    """It leaves out the columns in which all entries agree."""
     row = table.row(number)
     telling = {name: v for name, v in row.values.items() if len(table.fields[name].values) > 1}
     guard = f" if {row.guard}" if row.guard else ""

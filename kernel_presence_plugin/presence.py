@@ -12,7 +12,7 @@ import pytest
 
 from artifact_loader import AmbiguousRequest, ArtifactError, Entry, KernelNotFound, Registry
 from kernel_meta.analysis.presence import Requirement, run_check
-from kernel_meta.analysis.presence.findings import MOST_SHOWN, outcome_findings
+from kernel_meta.analysis.presence.findings import MAX_SHOWN, outcome_findings
 from kernel_meta.analysis.presence.formats import describe
 from kernel_meta.analysis.presence.requirements import Kind, parse_requirement
 from kernel_meta.arch import parse_device
@@ -56,7 +56,7 @@ class KernelPresence:
             pytest.fail("there was no request to check", pytrace=False)
         if failures:
             summary = f"{len(failures):,} of {count:,} requests get no kernel"
-            pytest.fail("\n\n".join([summary, *failures[:MOST_SHOWN]]), pytrace=False)
+            pytest.fail("\n\n".join([summary, *failures[:MAX_SHOWN]]), pytrace=False)
         return entries
 
     def check(self, requirement: Requirement) -> None:

@@ -10,18 +10,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from kernel_meta import expression
-from kernel_meta.analysis.parts import Group, Part
+from kernel_meta.analysis.subtables import Group, Subtable
 from kernel_meta.arch import KNOWN_CHIPS, Device, parse_device, runs_on
 from kernel_meta.errors import RequestError
 from kernel_meta.launch.call import Signature
-from kernel_meta.resolve.resolver import GuardRows, Resolver
+from kernel_meta.resolve.matching import GuardRows, Matcher
 from kernel_meta.resolve.rowsets import RowSet, row_set
 from kernel_meta.table import Table
 
 Sizes = Mapping[str, int]
 
 _USUAL_SIZES = (1, 2, 3, 16, 128, 4096, 1 << 20)
-_MOST_TESTS = 50_000
+_MAX_TESTS = 50_000
 
 
 def devices_for(table: Table) -> list[Device]:
@@ -52,28 +52,28 @@ def request_columns(table: Table) -> list[str]:
 
 
 def rows_without_binary(table: Table) -> RowSet:
-    """None in a table that was imported alone, whose rows are taken at their word."""
+    """A table that was imported alone has none, since its rows are taken at their word."""
     return row_set(table.rows_without_binary() if table.has_binaries else (), len(table))
 
 
-def choose(resolver: Resolver, rows: RowSet, device: Device, guards: GuardRows) -> RowSet:
+def choose(matcher: Matcher, rows: RowSet, device: Device, guards: GuardRows) -> RowSet:
     """What the resolver picks among the rows that have a request's columns."""
-    rows &= resolver.device_rows(device).usable & (guards.passing | guards.undecided)
-    return resolver.best(rows, device, guards)
+    rows &= matcher.device_rows(device).usable & (guards.passing | guards.undecided)
+    return matcher.best(rows, device, guards)
 
 
 def size_cases(
     group: Group, more_guards: frozenset[str] = frozenset()
 ) -> Iterator[tuple[Sizes, GuardRows]]:
-    guards = group.part.guards_of(group.rows)
+    guards = group.subtable.guards_of(group.rows)
     for sizes in probe_sizes(guards | more_guards):
-        yield sizes, guard_rows(group.part, guards, *sizes.items())
+        yield sizes, guard_rows(group.subtable, guards, *sizes.items())
 
 
 @functools.lru_cache(maxsize=256)
-def guard_rows(part: Part, guards: frozenset[str], *sizes: tuple[str, int]) -> GuardRows:
-    """Remembered, since the groups of a part mostly have the same guards."""
-    return part.guard_rows(dict(sizes), guards)
+def guard_rows(subtable: Subtable, guards: frozenset[str], *sizes: tuple[str, int]) -> GuardRows:
+    """Remembered, since the groups of a subtable mostly have the same guards."""
+    return subtable.guard_rows(dict(sizes), guards)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -86,7 +86,7 @@ def probe_sizes(guards: frozenset[str]) -> list[Sizes]:
     names = sorted({name for tree in trees for name in expression.names(tree)})
     found: dict[tuple[bool, ...], Sizes] = {}
     candidates = [_candidates(name, trees) for name in names]
-    for values in _combinations(candidates, _MOST_TESTS // max(len(trees), 1) or 1):
+    for values in _combinations(candidates, _MAX_TESTS // max(len(trees), 1) or 1):
         sizes = dict(zip(names, values, strict=True))
         # No call can have sizes that a guard cannot be worked out for.
         with suppress(RequestError):

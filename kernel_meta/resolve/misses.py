@@ -11,11 +11,11 @@ from kernel_meta.arch import Device, driver_version_text
 from kernel_meta.columns import format_value, format_values
 from kernel_meta.errors import AmbiguousRequest, KernelNotFound, suggestion
 from kernel_meta.model import Row
-from kernel_meta.resolve.resolver import Request, Resolver
+from kernel_meta.resolve.matching import Matcher, Request
 from kernel_meta.resolve.rowsets import RowSet
 
-_MOST_NEAREST = 5
-_MOST_VALUES = 8
+_MAX_NEAREST = 5
+_MAX_VALUES = 8
 
 
 class Mismatch(NamedTuple):
@@ -52,14 +52,14 @@ class _Demand(NamedTuple):
     rows: RowSet
 
 
-def not_found(resolver: Resolver, device: Device | None, request: Request) -> KernelNotFound:
-    table = resolver.table
-    found = nearest(resolver, device, request)
-    lines = [f"{table.name} has no kernel for {_describe(resolver, device, request)}"]
-    if device is not None and table.targets and not resolver.device_rows(device).arch:
+def not_found(matcher: Matcher, device: Device | None, request: Request) -> KernelNotFound:
+    table = matcher.table
+    found = nearest(matcher, device, request)
+    lines = [f"{table.name} has no kernel for {_describe(matcher, device, request)}"]
+    if device is not None and table.targets and not matcher.device_rows(device).arch:
         lines.append(f"It is built for {', '.join(table.targets)} only.")
-    for name, value in _column_values(resolver, request).items():
-        if not resolver.columns[name][value]:
+    for name, value in _column_values(matcher, request).items():
+        if not matcher.columns[name][value]:
             values = table.fields[name].values
             hint = suggestion(value, values) if isinstance(value, str) else ""
             lines.append(
@@ -71,22 +71,22 @@ def not_found(resolver: Resolver, device: Device | None, request: Request) -> Ke
     return KernelNotFound("\n".join(lines), found)
 
 
-def nearest(resolver: Resolver, device: Device | None, request: Request) -> list[NearMiss]:
+def nearest(matcher: Matcher, device: Device | None, request: Request) -> list[NearMiss]:
     """Entries that fail the fewest demands, each for a different reason."""
-    demands = _demands(resolver, device, request)
-    closest = _failing_fewest(resolver.everything, demands)
-    fields, found = resolver.table.fields, list[NearMiss]()
-    by_value = {**resolver.columns, **resolver.fields}
+    demands = _demands(matcher, device, request)
+    closest = _failing_fewest(matcher.everything, demands)
+    fields, found = matcher.table.fields, list[NearMiss]()
+    by_value = {**matcher.columns, **matcher.fields}
     # Take turns between the demands, so that one column's many values do not fill the list.
-    while closest and len(found) < _MOST_NEAREST:
+    while closest and len(found) < _MAX_NEAREST:
         before = closest
         for demand in demands:
-            number = _closest_values(resolver, demand, closest & ~demand.rows).bit_length() - 1
-            if number < 0 or len(found) == _MOST_NEAREST:
+            number = _closest_values(matcher, demand, closest & ~demand.rows).bit_length() - 1
+            if number < 0 or len(found) == _MAX_NEAREST:
                 continue
             failed = [other for other in demands if not other.rows >> number & 1]
             reasons = [Mismatch(d.field, d.wanted, fields[d.field].at(number)) for d in failed]
-            found.append(NearMiss(resolver.table.row(number), tuple(reasons)))
+            found.append(NearMiss(matcher.table.row(number), tuple(reasons)))
             alike = closest
             for reason in reasons:
                 alike &= by_value[reason.column][reason.found]
@@ -96,33 +96,31 @@ def nearest(resolver: Resolver, device: Device | None, request: Request) -> list
     return found
 
 
-def ambiguous(
-    resolver: Resolver, device: Device, request: Request, rows: RowSet
-) -> AmbiguousRequest:
-    table = resolver.table
-    asked = f"{table.name} {_describe(resolver, device, request)}"
-    missing = [name for name in table.columns if name in resolver.required - request.keys()]
-    if names := missing or resolver.varying(rows):
-        options = [f"{name} ({_listed(_values_in(resolver, name, rows))})" for name in names]
+def ambiguous(matcher: Matcher, device: Device, request: Request, rows: RowSet) -> AmbiguousRequest:
+    table = matcher.table
+    asked = f"{table.name} {_describe(matcher, device, request)}"
+    missing = [name for name in table.columns if name in matcher.required - request.keys()]
+    if names := missing or matcher.varying(rows):
+        options = [f"{name} ({_listed(_values_in(matcher, name, rows))})" for name in names]
         why = (
             "leaves out columns that change the result"
             if missing
             else f"fits {rows.bit_count()} entries"
         )
         return AmbiguousRequest(f"{asked} {why}; add {', '.join(options)}", names)
-    guards = [guard for guard in table.guards if resolver.fields["guard"][guard] & rows]
+    guards = [guard for guard in table.guards if matcher.fields["guard"][guard] & rows]
     sizes = sorted({n for g in guards for n in expression.names(expression.parse(g))} - {*request})
     advice = f"add {', '.join(sizes)}" if sizes else "they overlap, which is a fault of the family"
     message = f"{asked} fits entries that differ only in their guards ({'; '.join(guards)})"
     return AmbiguousRequest(f"{message}; {advice}", sizes)
 
 
-def _demands(resolver: Resolver, device: Device | None, request: Request) -> list[_Demand]:
-    sizes = resolver.select(request)[1]
-    guards = resolver.guard_rows(sizes)
+def _demands(matcher: Matcher, device: Device | None, request: Request) -> list[_Demand]:
+    sizes = matcher.select(request)[1]
+    guards = matcher.guard_rows(sizes)
     demands = [_Demand("guard", sizes, guards.passing | guards.undecided)]
     if device is not None:
-        on_device = resolver.device_rows(device)
+        on_device = matcher.device_rows(device)
         demands += [
             _Demand("arch", device.arch, on_device.arch),
             _Demand("min_driver", device.driver, on_device.driver),
@@ -130,17 +128,17 @@ def _demands(resolver: Resolver, device: Device | None, request: Request) -> lis
                 "shared_kib", (device.shared_limit_bytes or 0) // 1024, on_device.shared_memory
             ),
         ]
-    for name, value in _column_values(resolver, request).items():
-        demands.append(_Demand(name, value, resolver.columns[name][value]))
+    for name, value in _column_values(matcher, request).items():
+        demands.append(_Demand(name, value, matcher.columns[name][value]))
     return demands
 
 
-def _closest_values(resolver: Resolver, demand: _Demand, rows: RowSet) -> RowSet:
+def _closest_values(matcher: Matcher, demand: _Demand, rows: RowSet) -> RowSet:
     """Those of some rows whose number in this column is next to the wanted one, if any is near."""
-    if rows and type(demand.wanted) is int and demand.field in resolver.columns:
-        by_value = resolver.columns[demand.field]
+    if rows and type(demand.wanted) is int and demand.field in matcher.columns:
+        by_value = matcher.columns[demand.field]
         at = bisect.bisect(by_value.field.values, demand.wanted)
-        around = by_value.field.values[max(at - _MOST_VALUES, 0) : at + _MOST_VALUES]
+        around = by_value.field.values[max(at - _MAX_VALUES, 0) : at + _MAX_VALUES]
         for value in sorted(around, key=lambda value: abs(value - demand.wanted)):
             if near := rows & by_value[value]:
                 return near
@@ -159,25 +157,25 @@ def _failing_fewest(everything: RowSet, demands: list[_Demand]) -> RowSet:
     return within[-1]
 
 
-def _column_values(resolver: Resolver, request: Request) -> Mapping[str, Any]:
-    columns = resolver.table.columns
+def _column_values(matcher: Matcher, request: Request) -> Mapping[str, Any]:
+    columns = matcher.table.columns
     return {name: columns[name].coerce(request[name]) for name in columns if name in request}
 
 
-def _values_in(resolver: Resolver, name: str, rows: RowSet) -> list[Any]:
-    by_value, values = resolver.columns[name], list[Any]()
-    while rows and len(values) <= _MOST_VALUES:
+def _values_in(matcher: Matcher, name: str, rows: RowSet) -> list[Any]:
+    by_value, values = matcher.columns[name], list[Any]()
+    while rows and len(values) <= _MAX_VALUES:
         values.append(by_value.field.at(rows.bit_length() - 1))
         rows &= ~by_value[values[-1]]
     return sorted(values)
 
 
-def _describe(resolver: Resolver, device: Device | None, request: Request) -> str:
-    values = {**request, **_column_values(resolver, request)}
-    stated = {name: v for name, v in values.items() if resolver.defaults.get(name) != v}
+def _describe(matcher: Matcher, device: Device | None, request: Request) -> str:
+    values = {**request, **_column_values(matcher, request)}
+    stated = {name: v for name, v in values.items() if matcher.defaults.get(name) != v}
     return format_values({"arch": device.arch, **stated} if device else stated)
 
 
 def _listed(values: Any) -> str:
-    shown = ", ".join(map(format_value, values[:_MOST_VALUES]))
-    return f"{shown}, ..." if len(values) > _MOST_VALUES else shown
+    shown = ", ".join(map(format_value, values[:_MAX_VALUES]))
+    return f"{shown}, ..." if len(values) > _MAX_VALUES else shown

@@ -1,65 +1,16 @@
-"""Chooses the one entry for a device and a request. Pure: live calls, the CLI and checks share it.
-
-An entry fits if the device can run it, its columns equal the request's and its guard passes.
-Among those that fit, each of these in turn keeps only the best:
-
-1. an entry known to pass, over one whose guard needs a size that was not given;
-2. the most specific architecture;
-3. each tuning column's declared preference;
-4. an entry with a guard, over one without;
-5. among builds of one variant, that from the newest toolkit.
-"""
+"""Chooses the one entry for a device and a request, or raises an error that explains the miss."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from kernel_meta.arch import Device
+from kernel_meta.resolve.matching import GuardRows, Matcher, Request
 
-from kernel_meta.arch import Device, runnable_targets
-from kernel_meta.columns import Column
-from kernel_meta.errors import RequestError, suggestion
-from kernel_meta.resolve.rowsets import RowsByValue, RowSet
-from kernel_meta.table import ROW_FIELDS, Table
-
-Request = Mapping[str, Any]
-"""Values of columns and sizes, by name."""
+__all__ = ["GuardRows", "Request", "Resolver"]
 
 
-class DeviceRows(NamedTuple):
-    """The rows that pass each of a device's demands."""
-
-    by_specificity: list[RowSet]
-    arch: RowSet
-    driver: RowSet
-    shared_memory: RowSet
-    usable: RowSet
-
-
-class GuardRows(NamedTuple):
-    passing: RowSet
-    """Rows with no guard are among these."""
-    undecided: RowSet
-
-
-class Resolver:
-    def __init__(self, table: Table) -> None:
-        self.table = table
-        self.everything: RowSet = (1 << len(table)) - 1
-        self.columns = {
-            name: RowsByValue(table.fields[name], column.coerce)
-            for name, column in table.columns.items()
-        }
-        self.fields = {name: RowsByValue(table.fields[name]) for name in ROW_FIELDS}
-        exact = [column for column in table.columns.values() if not column.tuning]
-        self.defaults = {c.name: c.default for c in exact if c.default is not None}
-        self.required = frozenset(c.name for c in exact if c.default is None and not c.default_from)
-        self._followers = {c.name: c.default_from for c in exact if c.default_from}
-        self._preferred = [column for column in table.columns.values() if column.prefer]
-        self._guards = table.guards
-        self._devices: dict[Device, DeviceRows] = {}
-
+class Resolver(Matcher):
     def resolve(self, device: Device, request: Request) -> int:
-        """The number of the entry. Raises KernelNotFound, AmbiguousRequest or RequestError."""
+        """Returns its number, or raises KernelNotFound, AmbiguousRequest or RequestError."""
         complete = self.with_defaults(request)
         rows, sizes = self.select(complete)
         guards = self.guard_rows(sizes)
@@ -74,93 +25,3 @@ class Resolver:
         if rows:
             raise misses.ambiguous(self, device, complete, rows)
         raise misses.not_found(self, device, complete)
-
-    def with_defaults(self, request: Request) -> Request:
-        complete = {**self.defaults, **request}
-        for name, source in self._followers.items():
-            if source in complete:
-                complete.setdefault(name, complete[source])
-        return complete
-
-    def matching(self, request: Request, device: Device | None = None) -> RowSet:
-        """Rows that fit, where a column or size that is left out may have any value."""
-        rows, sizes = self.select(request)
-        guards = self.guard_rows(sizes)
-        rows &= guards.passing | guards.undecided
-        return rows if device is None else rows & self.device_rows(device).usable
-
-    def select(self, request: Request) -> tuple[RowSet, dict[str, int]]:
-        """The rows with the request's column values, and the request's sizes."""
-        rows, sizes, columns = self.everything, {}, self.columns
-        for name, value in request.items():
-            try:
-                rows &= columns[name][value]
-            except KeyError:
-                sizes[name] = self._size(name, value)
-            except TypeError:  # Unhashable, which the column words better.
-                rows &= columns[name][self.table.columns[name].coerce(value)]
-        return rows, sizes
-
-    def best(self, rows: RowSet, device: Device, guards: GuardRows) -> RowSet:
-        """The most wanted of some rows that fit. More than one means that they are ambiguous."""
-        if rows.bit_count() <= 1:
-            return rows
-        rows = rows & guards.passing or rows
-        rows = _first_overlap(rows, self.device_rows(device).by_specificity)
-        for column in self._preferred:
-            rows = _first_overlap(rows, map(self.columns[column.name].__getitem__, column.prefer))
-        if self._guards:
-            rows = rows & ~self.fields["guard"][""] or rows
-        drivers = self.fields["min_driver"]
-        if len(drivers.field.values) > 1 and not self.varying(rows):
-            rows = _first_overlap(rows, map(drivers.__getitem__, reversed(drivers.field.values)))
-        return rows
-
-    def varying(self, rows: RowSet) -> list[str]:
-        """The columns in which some rows differ."""
-        return [name for name, column in self.columns.items() if column.varies_in(rows)]
-
-    def guard_rows(self, sizes: Mapping[str, int], only: Iterable[str] | None = None) -> GuardRows:
-        """With `only`, rows that have any other guard count as failing."""
-        if not self._guards:
-            return GuardRows(self.everything, 0)
-
-        from kernel_meta import expression  # It brings in `ast`, which most tables never need.
-
-        by_guard = self.fields["guard"]
-        passing, undecided = by_guard[""], 0
-        for guard in self._guards if only is None else only:
-            try:
-                if expression.evaluate(expression.parse(guard), sizes):
-                    passing |= by_guard[guard]
-            except KeyError:
-                undecided |= by_guard[guard]
-        return GuardRows(passing, undecided)
-
-    def device_rows(self, device: Device) -> DeviceRows:
-        if device not in self._devices:
-            targets = runnable_targets(self.table.targets, device)
-            by_specificity = [self.fields["arch"][target] for target in targets]
-            arch = sum(by_specificity)
-            version, limit = device.driver, device.shared_limit_bytes
-            # By way of the rows that fail, since nearly always there are none.
-            too_new = self.fields["min_driver"].where(lambda v: version is not None and v > version)
-            too_big = self.fields["shared_kib"].where(lambda v: limit and v * 1024 > limit)
-            driver, shared = self.everything ^ too_new, self.everything ^ too_big
-            usable = arch & driver & shared
-            self._devices[device] = DeviceRows(by_specificity, arch, driver, shared, usable)
-        return self._devices[device]
-
-    def _size(self, name: str, value: Any) -> int:
-        if name not in self.table.sizes:
-            known = [*self.table.columns, *self.table.sizes]
-            hint = suggestion(name, known) or f"; it has {', '.join(known) or 'none'}"
-            raise RequestError(f"{self.table.name} has no column {name!r}{hint}") from None
-        return int(Column(name, "int").coerce(value))
-
-
-def _first_overlap(rows: RowSet, ranked: Iterable[RowSet]) -> RowSet:
-    for candidates in ranked:
-        if overlap := rows & candidates:
-            return overlap
-    return rows

@@ -12,7 +12,7 @@ from kernel_meta.table import Field
 
 RowSet = int
 
-_MOST_REMEMBERED = 1024
+_MAX_REMEMBERED = 1024
 
 
 def row_numbers(rows: RowSet) -> Iterator[int]:
@@ -46,7 +46,7 @@ class RowsByValue(dict[Any, RowSet]):
             rows = self._with_byte(0, code & 0xFF)
             for plane in range(1, len(self.field.planes)):
                 rows &= self._with_byte(plane, code >> 8 * plane & 0xFF)
-        if len(self) >= _MOST_REMEMBERED:
+        if len(self) >= _MAX_REMEMBERED:
             self.clear()
         self[spelling] = rows
         return rows

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from kernel_meta.analysis import parts
+from kernel_meta.analysis import subtables
 from kernel_meta.analysis.presence import walk
 from kernel_meta.analysis.presence.verdicts import Verdict
 from kernel_meta.errors import AmbiguousRequest, KernelNotFound
@@ -30,7 +30,7 @@ def either_way(request, monkeypatch):
     if request.param == "in parts":
         monkeypatch.setattr(walk, "_MANY_ROWS", 8)
         monkeypatch.setattr(walk, "_MANY_CELLS", 1)
-        monkeypatch.setattr(parts, "_PART_ROWS", 6)
+        monkeypatch.setattr(subtables, "_SUBTABLE_ROWS", 6)
 
 
 def block(axes, exclusions=()):

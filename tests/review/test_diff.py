@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from artifact_loader.publish.publisher import publish
-from kernel_meta.analysis import parts
+from kernel_meta.analysis import subtables
 from kernel_meta.analysis.diff import compare_tables, formats
 from kernel_meta.analysis.requests import request_columns
 from kernel_meta.columns import Column
@@ -143,7 +143,7 @@ def test_a_new_preference_moves_requests():
 
 @pytest.mark.parametrize("seed", range(25))
 def test_lost_and_moved_requests_are_those_of_live_calls(seed, monkeypatch):
-    monkeypatch.setattr(parts, "_PART_ROWS", 20)
+    monkeypatch.setattr(subtables, "_SUBTABLE_ROWS", 20)
     rng = random.Random(seed)
     rows = [row._replace(min_driver=0) for row in random_tables.random_rows(rng)]
     rows = list({(r.arch, r.guard, *r.values.values()): r for r in rows}.values())

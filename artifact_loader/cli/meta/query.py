@@ -19,8 +19,8 @@ from kernel_meta.arch import Device
 from kernel_meta.columns import Value, format_value, format_values
 from kernel_meta.formatting import counted
 
-_MOST_SHOWN = 40
-_MOST_VALUES = 12
+_MAX_SHOWN = 40
+_MAX_VALUES = 12
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("values", nargs="*", metavar="COLUMN=VALUE")
     parser.add_argument("--arch", help="a device, such as sm_90")
     parser.add_argument("--resolve", action="store_true", help="apply defaults and preferences")
-    parser.add_argument("--all", action="store_true", help=f"show more than {_MOST_SHOWN} entries")
+    parser.add_argument("--all", action="store_true", help=f"show more than {_MAX_SHOWN} entries")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print_json({"family": family.name, "entries": list(map(_as_json, entries))})
     else:
-        _show_entries(family, entries, len(entries) if args.all else _MOST_SHOWN)
+        _show_entries(family, entries, len(entries) if args.all else _MAX_SHOWN)
     return 0
 
 
@@ -114,8 +114,8 @@ def _values_among(family: Family, entries: Sequence[Entry]) -> dict[str, list[Va
 def _show_values(columns: Mapping[str, Sequence[Value]]) -> None:
     for name, values in columns.items():
         if values:
-            more = ["..."] * (len(values) > _MOST_VALUES)
-            print(f"  {name}:", *map(format_value, values[:_MOST_VALUES]), *more)
+            more = ["..."] * (len(values) > _MAX_VALUES)
+            print(f"  {name}:", *map(format_value, values[:_MAX_VALUES]), *more)
 
 
 def _as_json(entry: Entry) -> dict[str, Any]:

@@ -1,6 +1,58 @@
 """What a new pin changes: in the entries, in the answers to requests and in how they are called."""
 
-from kernel_meta.analysis.diff.changes import Change, FamilyDiff
-from kernel_meta.analysis.diff.family import compare_tables
+from __future__ import annotations
 
-__all__ = ["Change", "FamilyDiff", "compare_tables"]
+from kernel_meta.analysis.diff.answers import Answers
+from kernel_meta.analysis.diff.changes import Change, FamilyDiff
+from kernel_meta.analysis.diff.entries import (
+    declared_changes,
+    fact_changes,
+    file_changes,
+    rebuilt_rows,
+    rows_change,
+)
+from kernel_meta.analysis.diff.pairing import Pairing
+from kernel_meta.table import Table
+
+__all__ = ["FamilyDiff", "compare_tables"]
+
+Pinned = tuple[str, Table]
+
+
+def compare_tables(name: str, old: Pinned | None, new: Pinned | None) -> FamilyDiff:
+    """None stands for a manifest that does not pin the family."""
+    counts = dict.fromkeys(("added", "removed", "rebuilt", "lost", "moved"), 0)
+    changes: list[Change] = []
+    if old and new:
+        changes = _changes(old[1], new[1], counts)
+    elif only := old or new:
+        kind, table = "removed" if old else "added", only[1]
+        counts[kind] = len(table)
+        changes = [Change("family", f"the family was {kind}", [], list, breaking=bool(old))]
+        changes += [rows_change(kind, table, range(len(table)))] if len(table) else []
+    held = {blob.sha256 for blob in old[1].blobs} if old else set()
+    fresh = [blob for blob in new[1].blobs if blob.sha256 not in held] if new else []
+    return FamilyDiff(
+        name,
+        old[0] if old else None,
+        new[0] if new else None,
+        sorted(changes, key=lambda change: not change.breaking),
+        counts,
+        frozenset(blob.sha256 for blob in fresh),
+        sum(blob.size for blob in fresh),
+    )
+
+
+def _changes(old: Table, new: Table, counts: dict[str, int]) -> list[Change]:
+    pairing = Pairing(old, new)
+    answers = Answers(pairing)
+    counts.update(lost=len(answers.lost), moved=len(answers.moved))
+    changes = [*declared_changes(old, new), *answers.changes()]
+    for kind, table, numbers in (
+        ("added", new, pairing.added),
+        ("removed", old, pairing.removed),
+        ("rebuilt", new, rebuilt_rows(pairing)),
+    ):
+        counts[kind] = len(numbers)
+        changes += [rows_change(kind, table, numbers)] if numbers else []
+    return [*changes, *fact_changes(pairing), *file_changes(pairing)]

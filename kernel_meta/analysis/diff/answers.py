@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from kernel_meta.analysis.diff.changes import MOST_EXAMPLES, Change, fold_by_column, with_counts
+from kernel_meta.analysis.diff.changes import MAX_EXAMPLES, Change, fold_by_column, with_counts
 from kernel_meta.analysis.diff.pairing import Key, Pairing
-from kernel_meta.analysis.parts import Group, Part
 from kernel_meta.analysis.requests import (
     Sizes,
     choose,
@@ -17,10 +16,11 @@ from kernel_meta.analysis.requests import (
     request_columns,
     size_cases,
 )
+from kernel_meta.analysis.subtables import Group, Subtable
 from kernel_meta.arch import Device, driver_version_text
 from kernel_meta.columns import format_values
 from kernel_meta.formatting import counted
-from kernel_meta.resolve.resolver import GuardRows, Request, Resolver
+from kernel_meta.resolve.matching import GuardRows, Request
 from kernel_meta.resolve.rowsets import row_set
 
 _Known = dict[tuple[object, ...], set[int]]
@@ -40,7 +40,7 @@ class Asked(NamedTuple):
 class Answers:
     def __init__(self, pairing: Pairing) -> None:
         self._pairing = pairing
-        self._old, self._new = Part(Resolver(pairing.old.table)), Part(Resolver(pairing.new.table))
+        self._old, self._new = Subtable(pairing.old.table), Subtable(pairing.new.table)
         self._names = request_columns(self._old.table)
         self._shared = [name for name in self._names if name in self._new.columns]
         given = self._new.with_defaults(dict.fromkeys(self._shared))
@@ -54,7 +54,10 @@ class Answers:
         self.lost: list[Asked] = []
         self.moved: list[Asked] = []
         for olds, new in self._groups():
-            guards, known = new.part.guards_of(new.rows) if new.rows else frozenset[str](), _Known()
+            guards, known = (
+                new.subtable.guards_of(new.rows) if new.rows else frozenset[str](),
+                _Known(),
+            )
             for old in olds:
                 self._compare(old, new, guards, known)
 
@@ -68,7 +71,7 @@ class Answers:
         """Devices that get the same answers from both tables."""
         alike: dict[object, list[str]] = {}
         for device in devices_for(self._old.table):
-            rows = (part.device_rows(device) for part in (self._old, self._new))
+            rows = (subtable.device_rows(device) for subtable in (self._old, self._new))
             alike.setdefault(tuple((r.usable, *r.by_specificity) for r in rows), []).append(
                 device.arch
             )
@@ -88,11 +91,11 @@ class Answers:
         for old in self._old.groups(self._names, old_rows):
             olds.setdefault(old_keys[old.number], []).append(old)
         for key, alike in olds.items():
-            part, rows = new_groups.get(key, (self._new, 0))
+            subtable, rows = new_groups.get(key, (self._new, 0))
             if rows and self._implied:
-                complete = part.with_defaults(dict(zip(self._shared, key, strict=True)))
-                rows &= part.select({name: complete[name] for name in self._implied})[0]
-            yield alike, Group(part, rows)
+                complete = subtable.with_defaults(dict(zip(self._shared, key, strict=True)))
+                rows &= subtable.select({name: complete[name] for name in self._implied})[0]
+            yield alike, Group(subtable, rows)
 
     def _suspect_keys(self, old_keys: Sequence[Key], new_keys: Sequence[Key]) -> set[Key]:
         pairing, old, new = self._pairing, self._old.table, self._new.table
@@ -137,32 +140,34 @@ class Answers:
         self, old: Group, device: Device, guards: GuardRows
     ) -> Iterator[tuple[int, Request]]:
         """Where the table does not rank its entries, callers name the tuning values themselves."""
-        chosen = choose(old.part, old.rows, device, guards)
+        chosen = choose(old.subtable, old.rows, device, guards)
         if chosen.bit_count() == 1:
-            yield old.part.numbers[chosen.bit_length() - 1], {}
+            yield old.subtable.numbers[chosen.bit_length() - 1], {}
         elif chosen:
-            fields, names = old.part.table.fields, old.part.varying(chosen)
-            for part, rows in old.part.groups(names, chosen) if names else ():
-                best = part.best(rows, device, GuardRows(rows, 0))
+            fields, names = old.subtable.table.fields, old.subtable.varying(chosen)
+            for subtable, rows in old.subtable.groups(names, chosen) if names else ():
+                best = subtable.best(rows, device, GuardRows(rows, 0))
                 if best.bit_count() == 1:
-                    number = Group(part, best).number
+                    number = Group(subtable, best).number
                     yield number, {name: fields[name].at(number) for name in names}
 
     def _with_tuning(self, new: Group, tuning: Request) -> Group:
-        part, rows = new
+        subtable, rows = new
         for name, value in tuning.items():
             old_type = self._old.table.columns[name].type
-            if rows and name in part.columns and part.table.columns[name].type == old_type:
-                rows &= part.columns[name][value]
-        return Group(part, rows)
+            if rows and name in subtable.columns and subtable.table.columns[name].type == old_type:
+                rows &= subtable.columns[name][value]
+        return Group(subtable, rows)
 
     def _answer(self, new: Group, device: Device, sizes: Sizes, guards: frozenset[str]) -> set[int]:
-        part, rows = new
-        chosen = rows and choose(part, rows, device, guard_rows(part, guards, *sizes.items()))
+        subtable, rows = new
+        chosen = rows and choose(
+            subtable, rows, device, guard_rows(subtable, guards, *sizes.items())
+        )
         if chosen.bit_count() == 1:
-            numbers = {part.numbers[chosen.bit_length() - 1]}
+            numbers = {subtable.numbers[chosen.bit_length() - 1]}
         else:
-            numbers = set() if self._must_settle else set(part.numbers_of(chosen))
+            numbers = set() if self._must_settle else set(subtable.numbers_of(chosen))
         return numbers - self._pairing.new.without_binary
 
     def _change(
@@ -171,14 +176,12 @@ class Answers:
         table = self._old.table
         telling = [name for name in self._names if len(table.fields[name].values) > 1]
         lines = []
-        if len(asked) > MOST_EXAMPLES:
+        if len(asked) > MAX_EXAMPLES:
             lines.append(f"arch: {with_counts(one.device.arch for one in asked)}")
             lines += fold_by_column(table, [one.old_row for one in asked], self._names)
-        for one in asked[:MOST_EXAMPLES]:
+        for one in asked[:MAX_EXAMPLES]:
             request = format_values(self._request(one, telling))
-            lines.append(
-                f"{'such as ' * (len(asked) > MOST_EXAMPLES)}{request}{self._instead(one)}"
-            )
+            lines.append(f"{'such as ' * (len(asked) > MAX_EXAMPLES)}{request}{self._instead(one)}")
 
         def items() -> list[dict[str, Any]]:
             old, new = self._pairing.old.kernels, self._pairing.new.kernels

@@ -1,4 +1,4 @@
-"""The parts of a diff, and the folding of many rows into a few lines."""
+"""The subtables of a diff, and the folding of many rows into a few lines."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from kernel_meta.formatting import fold_values
 from kernel_meta.table import Table
 
-MOST_EXAMPLES = 3
-_MOST_COUNTED = 6
+MAX_EXAMPLES = 3
+_MAX_COUNTED = 6
 
 
 class Change(NamedTuple):
@@ -29,11 +29,11 @@ class FamilyDiff(NamedTuple):
     new_pin: str | None
     changes: Sequence[Change]
     counts: Mapping[str, int]
-    """Of entries `added`, `removed` and `rebuilt`, and of requests `lost` and `moved`."""
+    """It counts entries `added`, `removed` and `rebuilt`, and requests `lost` and `moved`."""
     new_blobs: frozenset[str]
     new_blob_bytes: int
     download_bytes: int | None = None
-    """Of the blocks that hold the new blobs, if a store's index was at hand."""
+    """This is the size of the blocks that hold the new blobs, if a store gave its index."""
 
     @property
     def breaking(self) -> bool:
@@ -42,7 +42,7 @@ class FamilyDiff(NamedTuple):
 
 def with_counts(values: Iterable[Any]) -> str:
     counts = Counter(values)
-    if len(counts) > _MOST_COUNTED:
+    if len(counts) > _MAX_COUNTED:
         return fold_values(counts)
     return ", ".join(f"{fold_values([value])} ({counts[value]:,})" for value in sorted(counts))
 

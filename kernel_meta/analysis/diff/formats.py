@@ -13,7 +13,7 @@ PULL_REQUEST_BYTES = 65536
 """GitHub counts characters, of which there are never more."""
 _TITLE_CHARS = 200
 _LINE_CHARS = 1000
-_MOST_LINES = 20
+_MAX_LINES = 20
 _NO_CHANGE = "No pin changed."
 
 
@@ -36,7 +36,7 @@ def as_text(families: Sequence[FamilyDiff]) -> str:
         lines.append(f"{family.name}: {_pin(family.old_pin)} -> {_pin(family.new_pin)}")
         for change in family.changes:
             lines.append(f"  {'BREAKING: ' * change.breaking}{change.summary}")
-            lines += [f"    {line}" for line in _lines(change, _MOST_LINES)]
+            lines += [f"    {line}" for line in _lines(change, _MAX_LINES)]
         lines.append(f"  to download: {_download(family)}")
     return "\n".join(lines) or _NO_CHANGE
 
@@ -70,17 +70,17 @@ def as_json(families: Sequence[FamilyDiff]) -> dict[str, Any]:
     }
 
 
-def as_markdown(families: Sequence[FamilyDiff], most_bytes: int = PULL_REQUEST_BYTES) -> str:
+def as_markdown(families: Sequence[FamilyDiff], max_bytes: int = PULL_REQUEST_BYTES) -> str:
     """Detail gives way until it fits, and then whole families, breaking ones last."""
     if not families:
         return _NO_CHANGE
     ranked = sorted(families, key=lambda family: not family.breaking)
-    shown, most_lines = len(ranked), _MOST_LINES
+    shown, max_lines = len(ranked), _MAX_LINES
     while True:
-        text = _markdown(ranked, shown, most_lines)
-        if len(text.encode()) < most_bytes or not shown:
+        text = _markdown(ranked, shown, max_lines)
+        if len(text.encode()) < max_bytes or not shown:
             return text
-        shown, most_lines = (shown, most_lines // 2) if most_lines else (shown * 3 // 4, 0)
+        shown, max_lines = (shown, max_lines // 2) if max_lines else (shown * 3 // 4, 0)
 
 
 def fenced(lines: Sequence[str]) -> str:
@@ -90,7 +90,7 @@ def fenced(lines: Sequence[str]) -> str:
     return f"{fence}text\n{text}\n{fence}"
 
 
-def _markdown(families: Sequence[FamilyDiff], shown: int, most_lines: int) -> str:
+def _markdown(families: Sequence[FamilyDiff], shown: int, max_lines: int) -> str:
     verdict = (
         "**This update is breaking.**" if is_breaking(families) else "Nothing here is breaking."
     )
@@ -106,16 +106,16 @@ def _markdown(families: Sequence[FamilyDiff], shown: int, most_lines: int) -> st
         sections.append(f"`{_pin(family.old_pin)}` to `{_pin(family.new_pin)}`")
         for change in family.changes:
             sections.append(f"{'**Breaking:** ' * change.breaking}{change.summary}")
-            if most_lines and change.lines:
-                sections.append(fenced(_lines(change, most_lines)))
+            if max_lines and change.lines:
+                sections.append(fenced(_lines(change, max_lines)))
     if rest := len(families) - shown:
         sections.append(f"{rest:,} more changed, which `kernel-meta diff` lists.")
     return "\n\n".join([verdict, "\n".join(table), *sections])
 
 
-def _lines(change: Change, most: int) -> list[str]:
-    lines = [shortened(one_line(line), _LINE_CHARS) for line in change.lines[:most]]
-    rest = len(change.lines) - most
+def _lines(change: Change, limit: int) -> list[str]:
+    lines = [shortened(one_line(line), _LINE_CHARS) for line in change.lines[:limit]]
+    rest = len(change.lines) - limit
     return [*lines, f"... and {rest:,} more lines"] if rest > 0 else lines
 
 

@@ -1,6 +1,83 @@
 """Presence checks: proof, with no GPU, that every promised request has a kernel."""
 
-from kernel_meta.analysis.presence.check import Check, run_check, selected_rows
-from kernel_meta.analysis.presence.requirements import Requirement, read_requirements
+from __future__ import annotations
 
-__all__ = ["Check", "Requirement", "read_requirements", "run_check", "selected_rows"]
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from kernel_meta.analysis.presence.audit import Audit, audit_table
+from kernel_meta.analysis.presence.axes import bind_axes
+from kernel_meta.analysis.presence.requirements import Requirement, read_requirements
+from kernel_meta.analysis.presence.verdicts import FAILURES, Box, Verdict
+from kernel_meta.analysis.presence.walk import Subject, Walk
+from kernel_meta.errors import InputError, KernelNotFound, RequestError
+from kernel_meta.resolve.resolver import Resolver
+
+__all__ = ["Check", "Outcome", "Requirement", "read_requirements", "run_check", "selected_rows"]
+
+ResolverOf = Callable[[str], Resolver]
+"""Gives a family's resolver, or raises KernelNotFound."""
+
+
+class Outcome:
+    """The verdict on each cell of one requirement."""
+
+    def __init__(self, requirement: Requirement, subject: Subject) -> None:
+        self.requirement, self.resolver = requirement, subject.resolver
+        try:
+            self._walk = Walk(requirement, bind_axes(requirement, subject.resolver), subject)
+        except RequestError as error:
+            raise InputError(f"{requirement.where}: {error}") from None
+        self.lengths = {axis.name: sum(map(len, axis.classes)) for axis in self._walk.trees.axes}
+        self.counts: Counter[Verdict] = self._walk.trees.count(self._walk.tree)
+        self.cells = self.counts.total() - self.counts[Verdict.EXCLUDED]
+        self.failed_cells = sum(self.counts[verdict] for verdict in FAILURES)
+        if not self.cells:
+            raise InputError(f"{requirement.where}: its exclusions leave no cell")
+
+    def boxes(self, verdict: Verdict) -> Iterator[Box]:
+        for box in self._walk.trees.boxes(self._walk.tree, verdict):
+            yield {name: box[name] for name in self.requirement.axes}
+
+    def fitting_rows(self) -> set[int]:
+        return self._walk.fitting_rows()
+
+
+class Check(NamedTuple):
+    outcomes: Sequence[Outcome]
+    audits: Mapping[str, Audit]
+    resolvers: Mapping[str, Resolver]
+
+    def selected_rows(self) -> dict[str, list[int]]:
+        """For each family, the entries that fit one of its `require` cells."""
+        selected: dict[str, set[int]] = {}
+        for outcome in self.outcomes:
+            if outcome.requirement.kind == "require":
+                selected.setdefault(outcome.requirement.family, set()).update(
+                    outcome.fitting_rows()
+                )
+        return {family: sorted(rows) for family, rows in selected.items()}
+
+
+def run_check(
+    requirements: Iterable[Requirement], resolver_of: ResolverOf, audit: bool = True
+) -> Check:
+    """Raises InputError for a requirement that cannot be checked. A hole is no error."""
+    subjects: dict[str, Subject] = {}
+    outcomes = []
+    for requirement in requirements:
+        if requirement.family not in subjects:
+            try:
+                subjects[requirement.family] = Subject(resolver_of(requirement.family))
+            except KernelNotFound as error:
+                raise InputError(f"{requirement.where}: {error}") from None
+        outcomes.append(Outcome(requirement, subjects[requirement.family]))
+    audits = {name: audit_table(subject.whole) for name, subject in subjects.items() if audit}
+    return Check(outcomes, audits, {name: one.resolver for name, one in subjects.items()})
+
+
+def selected_rows(
+    requirements: Iterable[Requirement], resolver_of: ResolverOf
+) -> dict[str, list[int]]:
+    return run_check(requirements, resolver_of, audit=False).selected_rows()

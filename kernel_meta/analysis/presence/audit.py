@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from kernel_meta.analysis.parts import Group, Part
 from kernel_meta.analysis.requests import (
     Sizes,
     choose,
@@ -14,6 +13,7 @@ from kernel_meta.analysis.requests import (
     request_columns,
     size_cases,
 )
+from kernel_meta.analysis.subtables import Group, Subtable
 from kernel_meta.arch import Device, parse_device
 from kernel_meta.resolve.rowsets import RowSet, row_numbers, row_set
 
@@ -30,10 +30,10 @@ class Audit(NamedTuple):
     """Entries that need more shared memory than the chip they were built for has."""
     unreachable: Sequence[int]
     ambiguous: Sequence[Tie]
-    """At most one for each set of column values."""
+    """There is at most one for each set of column values."""
 
 
-def audit_table(whole: Part) -> Audit:
+def audit_table(whole: Subtable) -> Audit:
     table = whole.table
     oversized = 0
     for target in table.targets:
@@ -55,19 +55,19 @@ def audit_table(whole: Part) -> Audit:
                 unchosen &= ~rows
             elif rows and not tie:
                 tie = _tie(group, device, every_column, sizes)
-        beaten += group.part.numbers_of(unchosen) if unchosen else []
+        beaten += group.subtable.numbers_of(unchosen) if unchosen else []
         ties += [tie] if tie else []
     if usual != every_column:
         for group in whole.groups(usual, least=2):
             for device, sizes, rows in _answers(group, devices):
-                if rows.bit_count() > 1 and group.part.varying(rows):
+                if rows.bit_count() > 1 and group.subtable.varying(rows):
                     ties.append(_tie(group, device, usual, sizes))
                     break
     unreachable = (whole.everything & ~usable | row_set(beaten, len(table))) & ~oversized
     return Audit(list(row_numbers(oversized)), list(row_numbers(unreachable)), ties)
 
 
-def _distinct_devices(whole: Part) -> list[Device]:
+def _distinct_devices(whole: Subtable) -> list[Device]:
     """Leaves out those that would get the answers of another."""
     found: dict[object, Device] = {}
     for driver in drivers_for(whole.table):
@@ -80,9 +80,9 @@ def _distinct_devices(whole: Part) -> list[Device]:
 def _answers(group: Group, devices: Sequence[Device]) -> Iterator[tuple[Device, Sizes, RowSet]]:
     for sizes, guards in size_cases(group):
         for device in devices:
-            yield device, sizes, choose(group.part, group.rows, device, guards)
+            yield device, sizes, choose(group.subtable, group.rows, device, guards)
 
 
 def _tie(group: Group, device: Device, names: Sequence[str], sizes: Sizes) -> Tie:
-    fields = group.part.table.fields
+    fields = group.subtable.table.fields
     return Tie(device, {**{name: fields[name].at(group.number) for name in names}, **sizes})

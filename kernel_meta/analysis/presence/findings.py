@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, Literal, NamedTuple
 
+from kernel_meta.analysis.presence import Check, Outcome
 from kernel_meta.analysis.presence.audit import Audit, Tie
-from kernel_meta.analysis.presence.check import Check, Outcome
 from kernel_meta.analysis.presence.requirements import Requirement
 from kernel_meta.analysis.presence.verdicts import FAILURES, WARNINGS, Box, Verdict
 from kernel_meta.arch import Device, driver_version_text, parse_device
@@ -21,10 +21,10 @@ from kernel_meta.resolve.resolver import Resolver
 from kernel_meta.resolve.rowsets import row_numbers
 from kernel_meta.table import Table
 
-MOST_SHOWN = 10
-MOST_LISTED = 1000
-_MOST_ENTRIES = 3
-_MOST_NAMES = 6
+MAX_SHOWN = 10
+MAX_LISTED = 1000
+_MAX_ENTRIES = 3
+_MAX_NAMES = 6
 
 Level = Literal["error", "warning"]
 
@@ -41,7 +41,7 @@ class Finding(NamedTuple):
     family: str
     summary: str
     total: int
-    """Of cells, entries or requests. The items may not cover them all."""
+    """It counts cells, entries or requests. The items may not cover them all."""
     items: Sequence[Item]
     requirement: Requirement | None = None
 
@@ -61,9 +61,9 @@ def outcome_findings(outcome: Outcome) -> Iterator[Finding]:
                 Item(
                     _box_text(box, outcome),
                     box,
-                    _explain(outcome, verdict, box) if at < MOST_SHOWN else (),
+                    _explain(outcome, verdict, box) if at < MAX_SHOWN else (),
                 )
-                for at, box in enumerate(islice(outcome.boxes(verdict), MOST_LISTED))
+                for at, box in enumerate(islice(outcome.boxes(verdict), MAX_LISTED))
             ]
             summary = f"{count:,} of {counted(outcome.cells, 'cell')}: {verdict.value}"
             level: Level = "error" if verdict in FAILURES else "warning"
@@ -78,13 +78,13 @@ def entry_item(table: Table, number: int, why: str = "") -> Item:
 def _box_text(box: Box, outcome: Outcome) -> str:
     cells = counted(math.prod(map(len, box.values())), "cell")
     narrowed = {name: values for name, values in box.items() if len(values) < outcome.lengths[name]}
-    if len(box) > _MOST_NAMES and 0 < len(narrowed) < len(box):
+    if len(box) > _MAX_NAMES and 0 < len(narrowed) < len(box):
         return f"{fold_box(narrowed)}, with every listed value of the rest  ({cells})"
     return f"{fold_box(box) or 'any request'}  ({cells})"
 
 
 def _explain(outcome: Outcome, verdict: Verdict, box: Box) -> list[str]:
-    """By way of the box's first cell."""
+    """The box's first cell stands for all of it."""
     resolver, table = outcome.resolver, outcome.resolver.table
     cell = {name: values[0] for name, values in box.items()}
     arch = cell.pop("arch", None)
@@ -92,13 +92,13 @@ def _explain(outcome: Outcome, verdict: Verdict, box: Box) -> list[str]:
     if verdict in (Verdict.MISSING, Verdict.NOT_BY_DEFAULT):
         request = cell if verdict is Verdict.MISSING else resolver.with_defaults(cell)
         nearest = misses.nearest(resolver, device, request)
-        return [f"nearest: {miss}" for miss in nearest[:_MOST_ENTRIES]]
+        return [f"nearest: {miss}" for miss in nearest[:_MAX_ENTRIES]]
     if device and verdict in (Verdict.AMBIGUOUS, Verdict.UNRANKED):
         return _why_ambiguous(resolver, Tie(device, cell))
     rows: Iterator[Row] = map(table.row, row_numbers(resolver.matching(cell, device)))
     if verdict is Verdict.NO_BINARY:
         rows = (row for row in rows if not all(table.blob(k.sha256) for k in row.kernels))
-    return [f"entry: {row.arch} {row.symbol}" for row in islice(rows, _MOST_ENTRIES)]
+    return [f"entry: {row.arch} {row.symbol}" for row in islice(rows, _MAX_ENTRIES)]
 
 
 def _why_ambiguous(resolver: Resolver, tie: Tie) -> list[str]:
@@ -117,14 +117,14 @@ def _audit_findings(resolver: Resolver, audit: Audit) -> Iterator[Finding]:
 
     if numbers := audit.oversized:
         what = f"{counted(len(numbers), 'entry')}: more shared memory than the architecture has"
-        items = [entry_item(table, n, _excess(table, n)) for n in numbers[:MOST_LISTED]]
+        items = [entry_item(table, n, _excess(table, n)) for n in numbers[:MAX_LISTED]]
         yield finding("oversized", numbers, what, items)
     if numbers := audit.unreachable:
         what = f"{counted(len(numbers), 'entry')}: unreachable, since no request gets it"
-        items = [entry_item(table, number) for number in numbers[:MOST_LISTED]]
+        items = [entry_item(table, number) for number in numbers[:MAX_LISTED]]
         yield finding("unreachable", numbers, what, items)
     if ties := audit.ambiguous:
-        items = [_tie_item(resolver, t, at < MOST_SHOWN) for at, t in enumerate(ties[:MOST_LISTED])]
+        items = [_tie_item(resolver, t, at < MAX_SHOWN) for at, t in enumerate(ties[:MAX_LISTED])]
         yield finding("tie", ties, f"{counted(len(ties), 'request')}: ambiguous", items)
 
 

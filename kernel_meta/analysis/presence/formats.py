@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from kernel_meta.analysis.presence.check import Check
-from kernel_meta.analysis.presence.findings import MOST_LISTED, MOST_SHOWN, Finding
+from kernel_meta.analysis.presence import Check
+from kernel_meta.analysis.presence.findings import MAX_LISTED, MAX_SHOWN, Finding
 from kernel_meta.formatting import counted, one_line, shortened
 
 _LINE_CHARS = 1200
@@ -145,9 +145,9 @@ def _title(finding: Finding) -> str:
 
 def _details(finding: Finding) -> list[str]:
     lines = []
-    for item in finding.items[:MOST_SHOWN]:
+    for item in finding.items[:MAX_SHOWN]:
         lines += [f"  {item.text}", *(f"    {note}" for note in item.notes)]
-    if (rest := len(finding.items) - MOST_SHOWN) > 0:
-        at_least = "at least " * (len(finding.items) == MOST_LISTED)
+    if (rest := len(finding.items) - MAX_SHOWN) > 0:
+        at_least = "at least " * (len(finding.items) == MAX_LISTED)
         lines.append(f"  ... and {at_least}{rest:,} more lines, which --json lists")
     return [one_line(shortened(line, _LINE_CHARS)) for line in lines]

@@ -11,16 +11,16 @@ from itertools import accumulate
 from operator import or_
 from typing import NamedTuple
 
-from kernel_meta.analysis.parts import Part
 from kernel_meta.analysis.presence.axes import Axis
 from kernel_meta.analysis.presence.requirements import Requirement
 from kernel_meta.analysis.presence.verdicts import Tree, Trees, Verdict
 from kernel_meta.analysis.requests import choose, request_columns, rows_without_binary
+from kernel_meta.analysis.subtables import Subtable
 from kernel_meta.arch import Device
 from kernel_meta.resolve.resolver import GuardRows, Resolver
 from kernel_meta.resolve.rowsets import RowSet, row_numbers, row_set
 
-# Past both, cutting the table into parts costs less than working on its long sets of rows.
+# Past both, cutting the table into subtables costs less than working on its long sets of rows.
 _MANY_ROWS = 16384
 _MANY_CELLS = 1024
 
@@ -30,7 +30,7 @@ class Subject:
 
     def __init__(self, resolver: Resolver) -> None:
         self.resolver = resolver
-        self.whole = Part(resolver)
+        self.whole = Subtable(resolver.table)
         self.without_binary = set(row_numbers(rows_without_binary(resolver.table)))
         self.needed = resolver.required
         """With these columns, a cell is a request that could be made as it stands."""
@@ -46,14 +46,14 @@ class _Given(NamedTuple):
 
 
 class _View:
-    """What a walk needs of one part again and again."""
+    """What a walk needs of one subtable again and again."""
 
-    def __init__(self, part: Part, subject: Subject, implied: dict[str, object]) -> None:
-        self.part = part
-        self.by_default = part.select(implied)[0]
+    def __init__(self, subtable: Subtable, subject: Subject, implied: dict[str, object]) -> None:
+        self.subtable = subtable
+        self.by_default = subtable.select(implied)[0]
         lacking = subject.without_binary
-        places = [at for at, n in enumerate(part.numbers) if n in lacking] if lacking else []
-        self.without_binary = row_set(places, len(part.numbers))
+        places = [at for at, n in enumerate(subtable.numbers) if n in lacking] if lacking else []
+        self.without_binary = row_set(places, len(subtable.numbers))
         self.classes: dict[int, list[tuple[RowSet, int]]] = {}
         self.fitting: RowSet = 0
         self.sizes: dict[str, int] | None = None
@@ -88,7 +88,7 @@ class Walk:
 
     def fitting_rows(self) -> set[int]:
         """The entries that fit one of the cells."""
-        return self._fitting.union(self._top.part.numbers_of(self._top.fitting))
+        return self._fitting.union(self._top.subtable.numbers_of(self._top.fitting))
 
     def _over_sizes(self, depth: int, exclusions: int, sizes: dict[str, int]) -> Tree:
         if exclusions & self._settled[depth]:
@@ -99,7 +99,7 @@ class Walk:
                 for values, mask in zip(axis.classes, axis.exclusions, strict=True)
             ]
             return self.trees.join(depth, tuple(children))
-        guards = self._top.part.guard_rows(sizes)
+        guards = self._top.subtable.guard_rows(sizes)
         if (guards, exclusions) not in self._by_guards:
             self._sizes = sizes
             rows = guards.passing | guards.undecided
@@ -112,7 +112,7 @@ class Walk:
         children = []
         for (arch,), mask in zip(axis.classes, axis.exclusions, strict=True):
             self._device = Device(str(arch), self._driver)
-            usable = rows & self._top.part.device_rows(self._device).usable
+            usable = rows & self._top.subtable.device_rows(self._device).usable
             children.append(self._over_columns(depth + 1, exclusions & mask, self._top, usable))
         return self.trees.join(depth, tuple(children))
 
@@ -126,10 +126,10 @@ class Walk:
         classes = view.classes.get(depth)
         if classes is None:
             axis = self._axes[depth]
-            is_large = len(view.part.numbers) > _MANY_ROWS and len(axis.classes) > 1
+            is_large = len(view.subtable.numbers) > _MANY_ROWS and len(axis.classes) > 1
             if is_large and self.trees.cells_from[depth] > _MANY_CELLS:
-                return self._over_parts(depth, exclusions, view, rows)
-            sets = [view.part.columns[axis.name][values[0]] for values in axis.classes]
+                return self._over_subtables(depth, exclusions, view, rows)
+            sets = [view.subtable.columns[axis.name][values[0]] for values in axis.classes]
             classes = view.classes[depth] = list(zip(sets, axis.exclusions, strict=True))
         children = [
             self._over_columns(depth + 1, exclusions & mask, view, left)
@@ -139,19 +139,21 @@ class Walk:
         ]
         return self.trees.join(depth, tuple(children))
 
-    def _over_parts(self, depth: int, exclusions: int, view: _View, rows: RowSet) -> Tree:
+    def _over_subtables(self, depth: int, exclusions: int, view: _View, rows: RowSet) -> Tree:
         axis = self._axes[depth]
         field = self._subject.resolver.table.fields[axis.name]
-        groups = {field.at(group.number): group for group in view.part.groups([axis.name], rows)}
-        parts = {group.part for group in groups.values()}
-        views = {part: _View(part, self._subject, self._defaults) for part in parts}
+        groups = {
+            field.at(group.number): group for group in view.subtable.groups([axis.name], rows)
+        }
+        subtables = {group.subtable for group in groups.values()}
+        views = {subtable: _View(subtable, self._subject, self._defaults) for subtable in subtables}
         children = []
         for values, mask in zip(axis.classes, axis.exclusions, strict=True):
             group = groups.get(values[0])
-            inner, left = (views[group.part], group.rows) if group else (view, 0)
+            inner, left = (views[group.subtable], group.rows) if group else (view, 0)
             children.append(self._over_columns(depth + 1, exclusions & mask, inner, left))
-        for part, inner in views.items():
-            self._fitting.update(part.numbers_of(inner.fitting))
+        for subtable, inner in views.items():
+            self._fitting.update(subtable.numbers_of(inner.fitting))
         return self.trees.join(depth, tuple(children))
 
     def _over_nothing(self, depth: int, exclusions: int) -> Tree:
@@ -172,38 +174,42 @@ class Walk:
             return Verdict.NO_BINARY
         if not self._is_request or self._device is None:
             return Verdict.PASSED
-        part, guards = view.part, self._guards(view)
+        subtable, guards = view.subtable, self._guards(view)
         rows &= view.by_default
         for name, source in self._followers.items():
             if rows:
-                rows &= part.columns[name][part.columns[source].field.at(rows.bit_length() - 1)]
+                rows &= subtable.columns[name][
+                    subtable.columns[source].field.at(rows.bit_length() - 1)
+                ]
         if not rows:
             return Verdict.NOT_BY_DEFAULT
         if rows & guards.undecided:
             return Verdict.PASSED
-        rows = part.best(rows, self._device, guards)
+        rows = subtable.best(rows, self._device, guards)
         if rows.bit_count() == 1:
             return Verdict.NO_BINARY if rows & view.without_binary else Verdict.PASSED
         # A call has no further column to give, and none tells overlapping guards apart.
-        if part.table.call is None and any(part.columns[n].varies_in(rows) for n in self._open):
+        if subtable.table.call is None and any(
+            subtable.columns[n].varies_in(rows) for n in self._open
+        ):
             return Verdict.UNRANKED
         return Verdict.AMBIGUOUS
 
     def _has_binary(self, view: _View, rows: RowSet) -> bool:
         """An entry with no binary also hides those that it is chosen over."""
-        part, having = view.part, rows & ~view.without_binary
+        subtable, having = view.subtable, rows & ~view.without_binary
         if having == rows or self._device is None:
             return bool(having)
         while having:
             variant, place = rows, having.bit_length() - 1
-            for by_value in part.columns.values():
+            for by_value in subtable.columns.values():
                 variant &= by_value[by_value.field.at(place)]
-            if choose(part, variant, self._device, self._guards(view)) & having:
+            if choose(subtable, variant, self._device, self._guards(view)) & having:
                 return True
             having &= ~variant
         return False
 
     def _guards(self, view: _View) -> GuardRows:
         if view.sizes is not self._sizes:
-            view.sizes, view.guards = self._sizes, view.part.guard_rows(self._sizes)
+            view.sizes, view.guards = self._sizes, view.subtable.guard_rows(self._sizes)
         return view.guards

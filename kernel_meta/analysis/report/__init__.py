@@ -18,7 +18,7 @@ from kernel_meta.resolve.resolver import Resolver
 from kernel_meta.resolve.rowsets import RowSet
 from kernel_meta.table import Field
 
-_MOST_SIZE_CASES = 64
+_MAX_SIZE_CASES = 64
 
 
 def render_report(
@@ -47,7 +47,7 @@ def _family(pin: str, resolver: Resolver, devices: Sequence[Device]) -> dict[str
     alike: dict[RowSet, list[str]] = {}
     for device in devices or devices_for(table):
         alike.setdefault(resolver.device_rows(device).usable, []).append(device.arch)
-    cases = probe_sizes(frozenset(table.guards))[:_MOST_SIZE_CASES] if table.guards else []
+    cases = probe_sizes(frozenset(table.guards))[:_MAX_SIZE_CASES] if table.guards else []
     blobs = table.blobs
     places = {blob.sha256: at for at, blob in enumerate(blobs)}
     return {

@@ -2,7 +2,7 @@
 // Text from a table reaches the page only as text nodes. The choices live in the address's
 // fragment, so that a link shows the same view.
 
-const MOST_GRID_VALUES = 100, MOST_OPTIONS = 1000, MOST_ENTRIES = 50;
+const MAX_GRID_VALUES = 100, MAX_OPTIONS = 1000, MAX_ENTRIES = 50;
 const families = JSON.parse(document.getElementById("data").textContent);
 
 function element(tag, properties, ...children) {
@@ -62,7 +62,7 @@ function readView() {
 }
 
 function choice(view, key, label, values, chosen, any) {
-  const options = values.filter((value, at) => at < MOST_OPTIONS || value === chosen);
+  const options = values.filter((value, at) => at < MAX_OPTIONS || value === chosen);
   const select = element("select", {name: key}, ...(any ? [new Option(any)] : []),
                          ...options.map(value => new Option(value, value, false, value === chosen)));
   select.onchange = () => {
@@ -91,7 +91,7 @@ function showControls(view) {
 }
 
 function entryList(family, rows, heading) {
-  const shown = rows.slice(0, MOST_ENTRIES);
+  const shown = rows.slice(0, MAX_ENTRIES);
   const fields = [{...family.target, name: "target"}, ...family.columns, {...family.guard, name: "guard"}]
       .filter((field, at) => at === 0 || shown.some(row => valueAt(field, row) !== valueAt(field, rows[0])));
   const line = (tag, cells) => element("tr", {}, ...cells.map(cell => element(tag, {}, cell)));
@@ -108,7 +108,7 @@ function axisOf(view, column) {
   if (!column) return {name: "", codes: [0], label: () => "all", codeOf: () => 0};
   const all = view.filters.has(column) ? [view.filters.get(column)] : [...column.values.keys()];
   const codes = codesOf(column);
-  return {name: column.name, codes: all.slice(0, MOST_GRID_VALUES), cut: all.length > MOST_GRID_VALUES,
+  return {name: column.name, codes: all.slice(0, MAX_GRID_VALUES), cut: all.length > MAX_GRID_VALUES,
           label: code => column.values[code], codeOf: row => codes[row]};
 }
 
@@ -134,7 +134,7 @@ function grid(view, device, filtered) {
               ...across.codes.map(code => element("th", {scope: "col"}, across.label(code)))),
       ...[...cells].map(([code, line]) => element("tr", {}, element("th", {scope: "row"}, down.label(code)),
           ...[...line].map(([other, held]) => cell(held, `${down.label(code)}, ${across.label(other)}`)))));
-  const cut = down.cut || across.cut ? ` Only the first ${MOST_GRID_VALUES} values of a column are shown.` : "";
+  const cut = down.cut || across.cut ? ` Only the first ${MAX_GRID_VALUES} values of a column are shown.` : "";
   const total = `${counted(rows.length, "entry", "entries")}${rows.length ? `, ${sizeOf(family, rows)}` : ""}`;
   return element("section", {}, element("h2", {}, device.names.join(", ")),
                  element("p", {}, `${total}. ${counted(holes, "hole", "holes")}.${cut}`),

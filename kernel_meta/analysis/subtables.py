@@ -1,4 +1,4 @@
-"""Cuts a table into small parts, for work that puts a request to each group of its rows.
+"""Cuts a table into subtables, for work that puts a request to each group of its rows.
 
 Each step of the resolver takes time in proportion to its rows, so asking a whole table about every
 one of its groups would take quadratic time.
@@ -6,25 +6,28 @@ one of its groups would take quadratic time.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from kernel_meta.resolve.resolver import Resolver
-from kernel_meta.resolve.rowsets import RowSet, row_numbers
+from kernel_meta.resolve.matching import Matcher
+from kernel_meta.resolve.rowsets import RowsByValue, RowSet, row_numbers
+from kernel_meta.table import Table
 
-_PART_ROWS = 2048
+_SUBTABLE_ROWS = 2048
 
 
-class Part(Resolver):
-    """The resolver's rules over some of a table's rows. Bit N of a set is row `numbers[N]`.
+class Subtable(Matcher):
+    """Some of a table's rows, or all of them. Bit N of a set is row `numbers[N]`."""
 
-    It selects and ranks. To explain a miss, ask the resolver of the whole table.
-    """
-
-    def __init__(self, whole: Resolver) -> None:
-        vars(self).update(vars(whole))
-        self.numbers: Sequence[int] = range(len(whole.table))
+    def __init__(
+        self,
+        table: Table,
+        by_field: Mapping[str, RowsByValue] | None = None,
+        numbers: Sequence[int] = (),
+    ) -> None:
+        super().__init__(table, by_field)
+        self.numbers = numbers or range(len(table))
 
     def numbers_of(self, rows: RowSet) -> list[int]:
         return [self.numbers[place] for place in row_numbers(rows)]
@@ -47,9 +50,9 @@ class Part(Resolver):
         for place in range(len(self.numbers)) if rows is None else row_numbers(rows):
             places.setdefault(keys[place * width : (place + 1) * width], []).append(place)
         for batch in _batches(group for group in places.values() if len(group) >= least):
-            part, start = self._narrowed([place for group in batch for place in group]), 0
+            subtable, start = self._narrowed([place for group in batch for place in group]), 0
             for group in batch:
-                yield Group(part, ((1 << len(group)) - 1) << start)
+                yield Group(subtable, ((1 << len(group)) - 1) << start)
                 start += len(group)
 
     @cached_property
@@ -57,35 +60,26 @@ class Part(Resolver):
         fields = (*self.columns.values(), *self.fields.values())
         return _interleaved([plane for by_value in fields for plane in by_value.field.planes])
 
-    def _narrowed(self, places: Sequence[int]) -> Part:
+    def _narrowed(self, places: Sequence[int]) -> Subtable:
         records = self._records
         width = len(records) // len(self.numbers)
         taken = b"".join([records[place * width : (place + 1) * width] for place in places])
         planes = (taken[at::width] for at in range(width))
-        part = Part(self)
-        del part._records
-        part.numbers = [self.numbers[place] for place in places]
-        part.everything = (1 << len(places)) - 1
-        part.columns, part.fields = (
-            {
-                name: by_value.over(tuple(next(planes) for _ in by_value.field.planes))
-                for name, by_value in fields.items()
-            }
-            for fields in (self.columns, self.fields)
-        )
-        part._devices = {}
-        part._guards = sorted(part.guards_of(part.everything))
-        return part
+        by_field = {
+            name: by_value.over(tuple(next(planes) for _ in by_value.field.planes))
+            for name, by_value in (self.columns | self.fields).items()
+        }
+        return Subtable(self.table, by_field, [self.numbers[place] for place in places])
 
 
 class Group(NamedTuple):
-    part: Part
+    subtable: Subtable
     rows: RowSet
 
     @property
     def number(self) -> int:
-        """That of one of its rows in the whole table."""
-        return self.part.numbers[self.rows.bit_length() - 1]
+        """One of the group's rows has this number in the whole table."""
+        return self.subtable.numbers[self.rows.bit_length() - 1]
 
 
 def _interleaved(planes: Sequence[bytes]) -> bytes:
@@ -100,7 +94,7 @@ def _batches(groups: Iterable[list[int]]) -> Iterator[list[list[int]]]:
     batch: list[list[int]] = []
     rows = 0
     for group in groups:
-        if batch and rows + len(group) > _PART_ROWS:
+        if batch and rows + len(group) > _SUBTABLE_ROWS:
             yield batch
             batch, rows = [], 0
         batch.append(group)
