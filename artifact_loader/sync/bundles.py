@@ -1,4 +1,4 @@
-"""Writes a folder as a bundle, and checks every byte of one."""
+"""Writes, checks and imports bundles. The cache is not touched until all of one is verified."""
 
 from __future__ import annotations
 
@@ -7,12 +7,24 @@ import os
 import re
 import shutil
 import zipfile
-from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 from artifact_loader.files import replacing
-from artifact_loader.manifest import EXPORTED_NAME, SIGNATURE_SUFFIX
-from artifact_loader.store.layout import PACKED_NAME
+from artifact_loader.manifest import EXPORTED_NAME, SIGNATURE_SUFFIX, Manifest, read_manifest
+from artifact_loader.registry import Registry
+from artifact_loader.settings import Settings
+from artifact_loader.store.destination import Destination
+from artifact_loader.store.inventory import Inventory
+from artifact_loader.store.layout import PACKED_NAME, index_name, table_name
+from artifact_loader.store.mirrors import explain
+from artifact_loader.sync.holdings import Holdings
+from artifact_loader.sync.locating import index_of
+from artifact_loader.sync.meter import Meter
+from artifact_loader.sync.selection import Filters, Part, select
+from artifact_loader.sync.sources import Sources
+from artifact_loader.sync.transfer import Moved, Transfer
 from artifact_loader.transports.base import Readable, StoreFailure
 from artifact_loader.transports.bundle import MOST_PARTS, SEAL_START, BundleStore, is_bundle
 from kernel_meta import limits
@@ -22,7 +34,7 @@ _DIGEST_CHARS = 64
 
 
 def add_folder(archive: zipfile.ZipFile, folder: Path, prefix: str = "") -> None:
-    """In order of name and with no dates, so that the same files give the same archive."""
+    """Files go in order of name and with no dates, so the same ones give the same archive."""
     for path in sorted(filter(Path.is_file, folder.rglob("*"))):
         member = zipfile.ZipInfo(f"{prefix}{path.relative_to(folder)}")
         member.file_size, member.external_attr = path.stat().st_size, 0o100644 << 16
@@ -36,7 +48,7 @@ def check_replaceable(path: str) -> None:
 
 
 def write_bundle(folder: Path, path: str, part_bytes: int | None = None) -> list[str]:
-    """The files written. The folder that `folder` is in serves as scratch space."""
+    """Returns the files that it wrote. The parent of `folder` serves as scratch space."""
     whole = folder.with_name("bundle")
     with whole.open("w+b") as file:
         with zipfile.ZipFile(file, "w") as archive:
@@ -61,7 +73,13 @@ def write_bundle(folder: Path, path: str, part_bytes: int | None = None) -> list
 
 def check_bundle(bundle: BundleStore) -> None:
     """Refuses a missing or altered part, and any name that `export` would not have written."""
-    if problems := [text for part in bundle.files if (text := _part_problem(*part))]:
+    if problems := [
+        f"{path}: corrupt: it has another hash than the list of parts gives"
+        if found
+        else f"{path}: missing, or not readable"
+        for path, sha256 in bundle.files
+        if sha256 and (found := file_digest(path)) != sha256
+    ]:
         raise IntegrityError("\n  ".join([f"{bundle.location} is not whole:", *problems]))
     try:
         for name in bundle.members:
@@ -77,6 +95,48 @@ def check_bundle(bundle: BundleStore) -> None:
         raise IntegrityError(f"{bundle.location}: {error}") from None
 
 
+class Imported(NamedTuple):
+    manifest: Manifest
+    parts: list[Part]
+    moved: Moved
+    cached: set[str]
+    """The blobs that the cache's blocks now hold, from this bundle or from earlier ones."""
+
+
+def import_bundle(path: str, settings: Settings, meter: Meter | None = None) -> Imported:
+    if os.path.isdir(path):
+        raise InputError(
+            f"{path} is a folder; for an exported one, run `artifact-sync pull -m` on it"
+        )
+    if not os.path.isfile(path):
+        raise InputError(f"{path}: No such file")
+    bundle = BundleStore(os.path.abspath(path))
+    check_bundle(bundle)
+    manifest = Registry(read_manifest(bundle.location), settings).manifest  # Checks a signature.
+    sources = Sources([bundle], settings, reads_cache=False)
+    names = [
+        name
+        for name, pin in manifest.pins.items()
+        if bundle.has(table_name(pin)) or bundle.has(index_name(pin))
+    ]
+    whole = select(sources.families(manifest, names), Filters())
+
+    held = Holdings(bundle, whole, meter)
+    if held.answers:
+        raise explain(f"the contents of {bundle.location}", held.answers)
+    if absent := {sha256 for block in held.listed for sha256 in block.blobs} - held.blobs:
+        raise IntegrityError(f"{bundle.location} lacks {min(absent)}, which its index lists")
+
+    cache = sources.downloads.cache
+    parts = [part._replace(blobs=part.blobs & held.blobs) for part in whole]
+    moved = Transfer(sources, cache, meter, proven=held.blocks).run(parts)
+    # A bundle of what is new counts on the blocks of the older release.
+    blocks = Inventory(cache).blocks()
+    for part in parts:
+        Destination(cache).merge_index(part.pin, index_of(blocks, part.table))
+    return Imported(manifest, parts, moved, {blob for block in blocks for blob in block.blobs})
+
+
 def _split(whole: Path, path: str, part_bytes: int) -> list[str]:
     count = -(-whole.stat().st_size // part_bytes)
     if count > MOST_PARTS:
@@ -85,26 +145,26 @@ def _split(whole: Path, path: str, part_bytes: int) -> list[str]:
     with whole.open("rb") as source:
         for part in parts:
             with replacing(part) as file:
-                sha256 = _hash_next(source, part_bytes, file.write)
+                sha256 = _hash_next(source, part_bytes, copy_to=file)
             lines.append(f"{sha256}  {os.path.basename(part)}\n")
     with replacing(path) as file:
         file.write(os.fsencode("".join(lines)))
     return [path, *parts]
 
 
-def _part_problem(path: str, sha256: str) -> str:
-    try:
-        with open(path, "rb") as file:
-            is_intact = not sha256 or hashlib.file_digest(file, "sha256").hexdigest() == sha256
-    except OSError as error:
-        return f"{path}: {error.strerror}"
-    return "" if is_intact else f"{path}: corrupt: it has another hash than the list of parts gives"
+def file_digest(path: str) -> str | None:
+    """The sha256 of a plain file, or None if there is none to read."""
+    if os.path.isfile(path):
+        with suppress(OSError), open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
 
 
-def _hash_next(source: Readable, size: int, copy: Callable[[bytes], object] = len) -> str:
+def _hash_next(source: Readable, size: int, copy_to: BinaryIO | None = None) -> str:
     digest = hashlib.sha256()
     while size > 0 and (chunk := source.read(min(size, limits.MIB))):
         digest.update(chunk)
-        copy(chunk)
+        if copy_to:
+            copy_to.write(chunk)
         size -= len(chunk)
     return digest.hexdigest()

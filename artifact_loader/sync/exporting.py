@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,19 +15,18 @@ from artifact_loader.manifest import (
     Manifest,
     read_signatures,
 )
-from artifact_loader.store.blocks import read_blobs
-from artifact_loader.store.inventory import Block
-from artifact_loader.store.layout import ROOT, blob_name, block_name
-from artifact_loader.sync.bundles import check_replaceable, write_bundle
-from artifact_loader.sync.meter import Meter, OnBytes, run_metered
-from artifact_loader.sync.selection import Part, blobs_of
+from artifact_loader.store.layout import ROOT, blob_name
+from artifact_loader.sync.bundles import check_replaceable, file_digest, write_bundle
+from artifact_loader.sync.holdings import Holdings
+from artifact_loader.sync.meter import Meter
+from artifact_loader.sync.selection import Part
 from artifact_loader.sync.sources import Sources
 from artifact_loader.sync.transfer import Transfer
 from artifact_loader.sync.wheels import write_wheel
 from artifact_loader.transports import without_secrets
 from artifact_loader.transports.folder import FolderStore
 from kernel_meta.errors import InputError
-from kernel_meta.model import Blob
+from kernel_meta.names import check_path
 
 
 class Exporter:
@@ -55,67 +54,44 @@ class Exporter:
         store = FolderStore(os.path.abspath(path))
         if store.has(EXPORTED_NAME) and not os.path.isdir(store.path(ROOT)):
             raise InputError(f"{path} is not an export, and its {EXPORTED_NAME} would be lost")
-        blocks = self._fill(parts, store)
+        self._fill(parts, store)
         if unpacked:
             # A reader hashes these, and a rerun mends one that a crash cut.
             plain = FolderStore(store.location, durable=False)
-            self._unpack(
-                parts, store, blocks, lambda b, data: plain.write(blob_name(b.sha256), data)
-            )
-            for part in parts:
-                plain.write(
-                    blob_name(part.pin), self._sources.table_bytes(part.pin, part.table.name)
-                )
+            Holdings(store, parts, self._meter, lambda h, data: plain.write(blob_name(h), data))
+            for pin, table, _ in parts:
+                plain.write(blob_name(pin), self._sources.table_bytes(pin, table.name))
 
     def tree(self, parts: Sequence[Part], folder: str) -> list[Part]:
-        """Each file at the path that it was imported from. Returns what that took."""
-        from artifact_loader.flashinfer.export import TreeWriter
-
-        if not (parts := [part for part in parts if part.table.files]):
+        """Puts each file at the path that it was imported from. Returns the parts as written."""
+        # A library uses none of its kernels without the lists and headers, which have no target.
+        parts = [
+            part._replace(blobs=part.blobs | {b.sha256 for b in part.table.blobs if not b.arch})
+            for part in parts
+            if part.table.files
+        ]
+        if not parts:
             raise InputError("no chosen family was imported from a tree, so none has paths")
-        needed, lacking, writers = [], [], dict[Blob, list[TreeWriter]]()
+        tree, lacking = FolderStore(folder, durable=False), dict[str, list[str]]()
         for part in parts:
-            writer = TreeWriter(folder, part.table)
-            blobs = writer.needed(blob for blob in part.table.blobs if blob.sha256 in part.blobs)
-            absent = [blob for blob in blobs if not writer.holds(blob)]
-            needed.append(part._replace(blobs=frozenset(blob.sha256 for blob in blobs)))
-            lacking.append(part._replace(blobs=frozenset(blob.sha256 for blob in absent)))
-            for blob in absent:
-                writers.setdefault(blob._replace(arch=""), []).append(writer)
+            for path, sha256 in part.table.files.items():
+                if sha256 in part.blobs and file_digest(tree.path(check_path(path))) != sha256:
+                    lacking.setdefault(sha256, []).append(path)
 
-        def write(blob: Blob, data: bytes) -> None:
-            for writer in writers[blob]:
-                writer.write(blob, data)
+        def write(sha256: str, data: bytes) -> None:
+            for path in lacking[sha256]:
+                tree.write(path, data)
 
+        wanted = [part._replace(blobs=part.blobs.intersection(lacking)) for part in parts]
         with _scratch(folder) as store:
-            transfer = Transfer(self._sources, store, self._meter)
-            transfer.run(lacking)
-            self._unpack(lacking, store, transfer.blocks, write)
-        return needed
+            Transfer(self._sources, store, self._meter).run(wanted)
+            Holdings(store, wanted, self._meter, write)
+        return parts
 
-    def _fill(self, parts: Sequence[Part], store: FolderStore) -> list[Block]:
+    def _fill(self, parts: Sequence[Part], store: FolderStore) -> None:
         _refuse_secrets(self._manifest)
-        transfer = Transfer(self._sources, store, self._meter, exact=True)
-        transfer.run(parts)
+        Transfer(self._sources, store, self._meter, exact=True).run(parts)
         save_manifest(self._manifest, store.path(EXPORTED_NAME))
-        return transfer.blocks
-
-    def _unpack(
-        self,
-        parts: Sequence[Part],
-        store: FolderStore,
-        blocks: Sequence[Block],
-        take: Callable[[Blob, bytes], None],
-    ) -> None:
-        wanted = blobs_of(parts)
-
-        def unpack(block: Block, on_bytes: OnBytes) -> None:
-            with store.open(block_name(block.sha256)) as source:
-                for blob, data in read_blobs(source):
-                    if blob.sha256 in wanted:
-                        take(blob, data)
-
-        run_metered("unpacking", unpack, blocks, self._meter, remote=False)
 
 
 def save_manifest(manifest: Manifest, path: str) -> None:

@@ -33,10 +33,10 @@ class Filters(NamedTuple):
 
     devices: Sequence[Device] = ()
     where: Mapping[str, Sequence[str]] = MappingProxyType({})
-    """For each column, the values that it may have."""
+    """The values that each column may have."""
     requirements: Sequence[Requirement] | None = None
     used: Mapping[str, set[str]] | None = None
-    """Hashes by family, from usage logs."""
+    """The hashes that usage logs name, by family."""
 
 
 def blobs_of(parts: Iterable[Part]) -> set[str]:
@@ -67,7 +67,7 @@ def without_older(parts: Sequence[Part], older: Iterable[Pinned], filters: Filte
 
 
 def by_device(parts: Sequence[Part], devices: Sequence[Device]) -> dict[str, list[Part]]:
-    """What each device can run of the parts. By default, each chip that a target names."""
+    """Splits the parts by device. The default devices are the chips that the targets name."""
     targets = {target for part in parts for target in targets_of(part.table)}
     devices = devices or sorted({Device(parse_target(target).chip) for target in targets})
     subsets = {
@@ -111,7 +111,7 @@ def _runs(target: str, devices: Iterable[Device]) -> bool:
 
 
 def _files_for(table: Table, devices: Sequence[Device], other_rows: RowSet) -> set[str]:
-    """Blobs by their own target. Headers have none, but nor do fatbins, which go by their rows."""
+    """Chooses blobs by their own target. Headers have none; nor do fatbins, which go by rows."""
     runnable = {target for target in targets_of(table) if _runs(target, devices)}
     neutral = {blob.sha256 for blob in table.blobs if not blob.arch}
     neutral -= _hashes(table, row_numbers(other_rows)) if neutral else set()

@@ -1,4 +1,4 @@
-"""Writes a store as a wheel of data alone. transports/wheels.py finds it once it is installed."""
+"""Writes a store as a wheel of data alone, which the loader finds once it is installed."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def check_version(version: str) -> str:
 
 
 def write_wheel(store: Path, folder: str, name: str, version: str | None) -> str:
-    """Its path. The default version is a hash, so that pip replaces an older one if it differs."""
+    """Returns its path. The default version is a hash, so pip replaces one that differs."""
     name = "_".join(re.findall("[a-z0-9]+", name.lower()))
     data = f"{DATA_FOLDER}/{name}/"
     files = sorted(filter(Path.is_file, store.rglob("*")))

@@ -10,7 +10,7 @@ import pytest
 
 from artifact_loader import ArtifactError, Registry, StoreUnavailable
 from artifact_loader.settings import read_settings
-from artifact_loader.sync.importing import import_bundle
+from artifact_loader.sync.bundles import import_bundle
 from artifact_loader.transports.bundle import SEAL_START, BundleStore
 from tests.support.fuzz import mutations
 from tests.support.syncing import all_read_right, blobs_in, entries, flip, objects, snapshot

@@ -9,8 +9,8 @@ from artifact_loader.cli import selecting
 from artifact_loader.cli.output import note, report
 from artifact_loader.cli.progress import showing_progress
 from artifact_loader.settings import read_settings
+from artifact_loader.sync.bundles import import_bundle
 from artifact_loader.sync.exporting import save_manifest
-from artifact_loader.sync.importing import import_bundle
 from artifact_loader.transports.bundle import BundleStore
 
 
