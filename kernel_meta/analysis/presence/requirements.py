@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from kernel_meta import limits
 from kernel_meta.errors import FormatError, InputError
-from kernel_meta.userfiles import as_list, check_keys, expect, parse_toml, read_text
+from kernel_meta.userfiles import as_list, parse_record, parse_toml, parse_value, read_text
 
 FORMAT_VERSION = 1
 
@@ -20,6 +20,18 @@ Written = Mapping[str, Sequence[Any]]
 
 _KINDS: tuple[Kind, ...] = ("require", "forbid")
 _RANGE = r"\s*(-?\d{1,19})\s*\.\.\s*(-?\d{1,19})\s*"
+
+
+class _File(NamedTuple):
+    format: int = FORMAT_VERSION
+    require: tuple[Any, ...] = ()
+    forbid: tuple[Any, ...] = ()
+
+
+class _Range(NamedTuple):
+    from_: int
+    to: int
+    step: int = 1
 
 
 class Requirement(NamedTuple):
@@ -44,14 +56,16 @@ def read_requirements(*paths: str | os.PathLike[str]) -> list[Requirement]:
 
 def parse_requirement(kind: Kind, block: Any, path: str, line: int) -> Requirement:
     where = f"{path}:{line}"
-    rest = dict(expect(block, dict, f"{where}: [[{kind}]]"))
+    rest = dict(parse_value(dict, block, f"{where}: [[{kind}]]"))
     if "family" not in rest:
         raise InputError(f"{where}: [[{kind}]] needs the key 'family'")
-    family = expect(rest.pop("family"), str, f"{where}: family").strip()
+    family = parse_value(str, rest.pop("family"), f"{where}: family").strip()
     excluded = as_list(rest.pop("exclude", []))
     if len(excluded) > limits.EXCLUSIONS:
         raise InputError(f"{where} is over the limit of {limits.EXCLUSIONS} exclusions")
-    exclusions = [_axes(expect(one, dict, f"{where}: each exclude"), where) for one in excluded]
+    exclusions = [
+        _axes(parse_value(dict, one, f"{where}: each exclude"), where) for one in excluded
+    ]
     driver = _driver(rest.pop("min_driver"), where) if "min_driver" in rest else None
     if driver is not None and "arch" not in rest:
         raise InputError(f"{where}: min_driver needs arch")
@@ -63,16 +77,17 @@ def parse_requirement(kind: Kind, block: Any, path: str, line: int) -> Requireme
 def _read_file(path: str) -> list[Requirement]:
     text = read_text(path)
     document = parse_toml(text, path)
-    if (version := expect(document.get("format", 1), int, f"{path}: format")) != FORMAT_VERSION:
+    if (
+        version := parse_value(int, document.get("format", 1), f"{path}: format")
+    ) != FORMAT_VERSION:
         raise FormatError(
             f"{path} is in format {version}, and this release reads format {FORMAT_VERSION}; "
             "upgrade artifact-loader"
         )
-    check_keys(document, path, optional=("format", *_KINDS))
-    found = []
+    blocks, found = parse_record(_File, document, path), []
     for kind in _KINDS:
         lines = _header_lines(text, kind)
-        for block in as_list(document.get(kind, [])):
+        for block in getattr(blocks, kind):
             found.append(parse_requirement(kind, block, path, next(lines, 1)))
     if not found:
         raise InputError(f"{path} has no [[require]] or [[forbid]], so it would check nothing")
@@ -101,8 +116,7 @@ def _item(value: Any, where: str) -> Any:
         value = {"from": int(match[1]), "to": int(match[2])}
     if not isinstance(value, dict):
         return value
-    bounds = {"step": 1, **check_keys(value, where, ["from", "to"], ["step"])}
-    first, last, step = (expect(bounds[k], int, f"{where}: {k}") for k in ("from", "to", "step"))
+    first, last, step = parse_record(_Range, value, where)
     if step < 1 or last < first:
         raise InputError(f"{where}: from {first} to {last} in steps of {step} expands to no cell")
     if (last - first) // step >= limits.LISTED_VALUES:
