@@ -73,7 +73,7 @@ def size_cases(
 @functools.lru_cache(maxsize=256)
 def guard_rows(subtable: Subtable, guards: frozenset[str], *sizes: tuple[str, int]) -> GuardRows:
     """Remembered, since the groups of a subtable mostly have the same guards."""
-    return subtable.guard_rows(dict(sizes), guards)
+    return subtable.guard_rows(dict(sizes), subtable.everything)
 
 
 @functools.lru_cache(maxsize=1024)

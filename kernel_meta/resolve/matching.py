@@ -12,7 +12,7 @@ Among those that fit, each of these in turn keeps only the best:
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from kernel_meta.arch import Device, runnable_targets
@@ -59,7 +59,7 @@ class Matcher:
         self.required = frozenset(c.name for c in exact if c.default is None and not c.default_from)
         self._followers = {c.name: c.default_from for c in exact if c.default_from}
         self._preferred = [column for column in table.columns.values() if column.prefer]
-        self._guards = table.guards
+        self._trees: dict[str, Any] = {}
         self._devices: dict[Device, DeviceRows] = {}
 
     def with_defaults(self, request: Request) -> Request:
@@ -70,21 +70,22 @@ class Matcher:
         return complete
 
     def matching(self, request: Request, device: Device | None = None) -> RowSet:
-        """Rows that fit, where a column or size that is left out may have any value."""
+        """The rows that fit, where a column or size that is left out may have any value."""
         rows, sizes = self.select(request)
-        guards = self.guard_rows(sizes)
-        rows &= guards.passing | guards.undecided
-        return rows if device is None else rows & self.device_rows(device).usable
+        if device is not None:
+            rows &= self.device_rows(device).usable
+        guards = self.guard_rows(sizes, rows)
+        return guards.passing | guards.undecided
 
     def select(self, request: Request) -> tuple[RowSet, dict[str, int]]:
         """The rows with the request's column values, and the request's sizes."""
         rows, sizes, columns = self.everything, {}, self.columns
         for name, value in request.items():
-            try:
-                rows &= columns[name][value]
-            except KeyError:
+            if name not in columns:
                 sizes[name] = self._size(name, value)
-            except TypeError:  # Unhashable, which the column words better.
+            elif type(value) is str or type(value) is columns[name].value_type:
+                rows &= columns[name][value]
+            else:  # As a key, 128.0 would find what 128 left behind.
                 rows &= columns[name][self.table.columns[name].coerce(value)]
         return rows, sizes
 
@@ -92,37 +93,43 @@ class Matcher:
         """The most wanted of some rows that fit. More than one means that they are ambiguous."""
         if rows.bit_count() <= 1:
             return rows
-        rows = rows & guards.passing or rows
-        rows = _first_overlap(rows, self.device_rows(device).by_specificity)
-        for column in self._preferred:
-            rows = _first_overlap(rows, map(self.columns[column.name].__getitem__, column.prefer))
-        if self._guards:
-            rows = rows & ~self.fields["guard"][""] or rows
+        rows = self._first_tier(rows & guards.passing or rows, device)
         drivers = self.fields["min_driver"]
         if len(drivers.field.values) > 1 and not self.varying(rows):
             rows = _first_overlap(rows, map(drivers.__getitem__, reversed(drivers.field.values)))
         return rows
 
+    def tiers(self, rows: RowSet, device: Device) -> Iterator[RowSet]:
+        """Ranks some rows by rules 2 to 4. A row that fits beats all those of later tiers."""
+        while rows:
+            yield (tier := self._first_tier(rows, device) if rows & rows - 1 else rows)
+            rows ^= tier
+
     def varying(self, rows: RowSet) -> list[str]:
         """The columns in which some rows differ."""
         return [name for name, column in self.columns.items() if column.varies_in(rows)]
 
-    def guard_rows(self, sizes: Mapping[str, int], only: Iterable[str] | None = None) -> GuardRows:
-        """With `only`, rows that have any other guard count as failing."""
-        if not self._guards:
-            return GuardRows(self.everything, 0)
+    def guard_rows(self, sizes: Mapping[str, int], rows: RowSet) -> GuardRows:
+        """Tests the guards of some rows. One that divides by zero or overflows does not pass."""
+        by_guard = self.fields["guard"]
+        guarded = rows & ~by_guard[""]
+        if not guarded:
+            return GuardRows(rows, 0)
 
         from kernel_meta import expression  # It brings in `ast`, which most tables never need.
 
-        by_guard = self.fields["guard"]
-        passing, undecided = by_guard[""], 0
-        for guard in self._guards if only is None else only:
+        def passes(guard: str) -> bool | None:
+            if guard not in self._trees:
+                self._trees[guard] = expression.parse(guard)
             try:
-                if expression.evaluate(expression.parse(guard), sizes):
-                    passing |= by_guard[guard]
+                return bool(expression.evaluate(self._trees[guard], sizes))
+            except RequestError:
+                return False
             except KeyError:
-                undecided |= by_guard[guard]
-        return GuardRows(passing, undecided)
+                return None
+
+        by_outcome = by_guard.split(guarded, passes)
+        return GuardRows(rows ^ guarded | by_outcome.get(True, 0), by_outcome.get(None, 0))
 
     def device_rows(self, device: Device) -> DeviceRows:
         if device not in self._devices:
@@ -138,11 +145,17 @@ class Matcher:
             self._devices[device] = DeviceRows(by_specificity, arch, driver, shared, usable)
         return self._devices[device]
 
+    def _first_tier(self, rows: RowSet, device: Device) -> RowSet:
+        rows = _first_overlap(rows, self.device_rows(device).by_specificity)
+        for column in self._preferred:
+            rows = _first_overlap(rows, map(self.columns[column.name].__getitem__, column.prefer))
+        return rows & ~self.fields["guard"][""] or rows
+
     def _size(self, name: str, value: Any) -> int:
         if name not in self.table.sizes:
             known = [*self.table.columns, *self.table.sizes]
             hint = suggestion(name, known) or f"; it has {', '.join(known) or 'none'}"
-            raise RequestError(f"{self.table.name} has no column {name!r}{hint}") from None
+            raise RequestError(f"{self.table.name} has no column {name!r}{hint}")
         return int(Column(name, "int").coerce(value))
 
 

@@ -10,9 +10,10 @@ from kernel_meta import expression
 from kernel_meta.arch import Device, driver_version_text
 from kernel_meta.columns import format_value, format_values
 from kernel_meta.errors import AmbiguousRequest, KernelNotFound, suggestion
+from kernel_meta.formatting import one_line
 from kernel_meta.model import Row
 from kernel_meta.resolve.matching import Matcher, Request
-from kernel_meta.resolve.rowsets import RowSet
+from kernel_meta.resolve.rowsets import RowSet, row_numbers
 
 _MAX_NEAREST = 5
 _MAX_VALUES = 8
@@ -68,7 +69,7 @@ def not_found(matcher: Matcher, device: Device | None, request: Request) -> Kern
             )
     if found:
         lines += ["Nearest entries:", *(f"  {miss}" for miss in found)]
-    return KernelNotFound("\n".join(lines), found)
+    return KernelNotFound("\n".join(map(one_line, lines)), found)
 
 
 def nearest(matcher: Matcher, device: Device | None, request: Request) -> list[NearMiss]:
@@ -107,17 +108,17 @@ def ambiguous(matcher: Matcher, device: Device, request: Request, rows: RowSet) 
             if missing
             else f"fits {rows.bit_count()} entries"
         )
-        return AmbiguousRequest(f"{asked} {why}; add {', '.join(options)}", names)
-    guards = [guard for guard in table.guards if matcher.fields["guard"][guard] & rows]
+        return AmbiguousRequest(one_line(f"{asked} {why}; add {', '.join(options)}"), names)
+    guards = sorted(set(map(table.fields["guard"].at, row_numbers(rows))))
     sizes = sorted({n for g in guards for n in expression.names(expression.parse(g))} - {*request})
     advice = f"add {', '.join(sizes)}" if sizes else "they overlap, which is a fault of the family"
-    message = f"{asked} fits entries that differ only in their guards ({'; '.join(guards)})"
-    return AmbiguousRequest(f"{message}; {advice}", sizes)
+    message = f"{asked} fits entries that differ only in their guards ({_listed(guards, '; ')})"
+    return AmbiguousRequest(one_line(f"{message}; {advice}"), sizes)
 
 
 def _demands(matcher: Matcher, device: Device | None, request: Request) -> list[_Demand]:
     sizes = matcher.select(request)[1]
-    guards = matcher.guard_rows(sizes)
+    guards = matcher.guard_rows(sizes, matcher.everything)
     demands = [_Demand("guard", sizes, guards.passing | guards.undecided)]
     if device is not None:
         on_device = matcher.device_rows(device)
@@ -176,6 +177,6 @@ def _describe(matcher: Matcher, device: Device | None, request: Request) -> str:
     return format_values({"arch": device.arch, **stated} if device else stated)
 
 
-def _listed(values: Any) -> str:
-    shown = ", ".join(map(format_value, values[:_MAX_VALUES]))
-    return f"{shown}, ..." if len(values) > _MAX_VALUES else shown
+def _listed(values: Any, separator: str = ", ") -> str:
+    shown = separator.join(map(format_value, values[:_MAX_VALUES]))
+    return f"{shown}{separator}..." if len(values) > _MAX_VALUES else shown

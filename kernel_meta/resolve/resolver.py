@@ -13,8 +13,8 @@ class Resolver(Matcher):
         """Returns its number, or raises KernelNotFound, AmbiguousRequest or RequestError."""
         complete = self.with_defaults(request)
         rows, sizes = self.select(complete)
-        guards = self.guard_rows(sizes)
-        rows &= self.device_rows(device).usable & (guards.passing | guards.undecided)
+        guards = self.guard_rows(sizes, rows & self.device_rows(device).usable)
+        rows = guards.passing | guards.undecided
         if rows and complete.keys() >= self.required:
             rows = self.best(rows, device, guards)
             if rows.bit_count() == 1:

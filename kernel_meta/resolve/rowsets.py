@@ -5,14 +5,17 @@ Intersecting two sets of 13,000 rows is then one machine loop over 2 kB.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from kernel_meta.table import Field
 
 RowSet = int
+T = TypeVar("T")
 
 _MAX_REMEMBERED = 1024
+_FEW_VALUES = 32
 
 
 def row_numbers(rows: RowSet) -> Iterator[int]:
@@ -35,6 +38,7 @@ class RowsByValue(dict[Any, RowSet]):
 
     def __init__(self, field: Field, coerce: Callable[[Any], Any] = lambda value: value) -> None:
         self.field = field
+        self.value_type = type(field.values[0]) if field.values else None
         self._coerce = coerce
         self._codes: dict[Any, int] = {}
         self._by_byte: dict[tuple[int, int], RowSet] = {}
@@ -67,6 +71,25 @@ class RowsByValue(dict[Any, RowSet]):
         for value in filter(test, self.field.values):
             rows |= self[value]
         return rows
+
+    def split(self, rows: RowSet, key: Callable[[Any], T]) -> dict[T, RowSet]:
+        """Sorts some rows by the key of their value. It asks once for each value that they have."""
+        found: dict[T, RowSet] = {}
+        # A set for each value is quick for a few values, but would take quadratic time for many.
+        for _ in range(_FEW_VALUES):
+            if not rows:
+                return found
+            value = self.field.at(rows.bit_length() - 1)
+            having, name = rows & self[value], key(value)
+            found[name] = found.get(name, 0) | having
+            rows ^= having
+        numbers: dict[T, list[int]] = {}
+        key = functools.cache(key)
+        for number in row_numbers(rows):
+            numbers.setdefault(key(self.field.at(number)), []).append(number)
+        for name, listed in numbers.items():
+            found[name] = found.get(name, 0) | row_set(listed, rows.bit_length())
+        return found
 
     def varies_in(self, rows: RowSet) -> bool:
         """Whether some rows, of which there is at least one, differ in this field."""

@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kernel_meta import expression
 from kernel_meta.arch import Device, parse_device, parse_target, runnable_targets
 from kernel_meta.columns import Column
 from kernel_meta.errors import AmbiguousRequest, KernelNotFound, RequestError
@@ -145,6 +146,42 @@ def test_misspellings_get_a_suggestion():
 def test_a_value_of_another_type_is_named(wrong):
     with pytest.raises(RequestError, match=f"{next(iter(wrong))} takes"):
         resolve(grid_rows(), **wrong)
+
+
+@pytest.mark.parametrize(
+    ("name", "usual", "other"),
+    [("head_dim", 128, 128.0), ("head_dim", 1, True), ("causal", False, 0.0), ("causal", False, 0)],
+)
+def test_a_spelling_gets_the_same_answer_cold_and_warm(name, usual, other):
+    resolver = Resolver(make_table(grid_rows(head_dims=(1, 128))))
+
+    def answer(value):
+        try:
+            return resolver.resolve(Device("sm_90"), {"dtype": "bf16", "head_dim": 1, name: value})
+        except RequestError as error:
+            return str(error)
+
+    cold, _, warm = answer(other), answer(usual), answer(other)
+    assert cold == warm
+    assert isinstance(cold, str) == isinstance(other, float)
+
+
+@pytest.mark.parametrize("guard", ["256 % q_len == 0", "(q_len + 2) * 9223372036854775807 > 0"])
+def test_a_guard_that_cannot_be_worked_out_fails_only_its_own_entry(guard):
+    rows = [make_row(), make_row(tile=16, guard=guard), make_row(head_dim=256, guard=guard)]
+    assert resolve(rows, q_len=0).values["tile"] == 128
+    with pytest.raises(KernelNotFound, match="but q_len=0"):
+        resolve(rows, head_dim=256, q_len=0)
+
+
+def test_only_the_guards_of_entries_that_fit_the_columns_are_tested(monkeypatch):
+    rows = [make_row(head_dim=n // 100, guard=f"q_len == {n}") for n in range(1000)]
+    resolver, tested, evaluate = Resolver(make_table(rows)), set(), expression.evaluate
+    monkeypatch.setattr(expression, "evaluate", lambda t, v: tested.add(t) or evaluate(t, v))
+    for q_len in range(300, 400):
+        number = resolver.resolve(Device("sm_90"), {"dtype": "bf16", "head_dim": 3, "q_len": q_len})
+        assert resolver.table.row(number).guard == f"q_len == {q_len}"
+    assert sum(isinstance(tree, tuple) for tree in tested) == 100
 
 
 def test_a_column_with_more_values_than_a_byte_holds():

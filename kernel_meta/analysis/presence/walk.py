@@ -99,7 +99,7 @@ class Walk:
                 for values, mask in zip(axis.classes, axis.exclusions, strict=True)
             ]
             return self.trees.join(depth, tuple(children))
-        guards = self._top.subtable.guard_rows(sizes)
+        guards = self._top.subtable.guard_rows(sizes, self._top.subtable.everything)
         if (guards, exclusions) not in self._by_guards:
             self._sizes = sizes
             rows = guards.passing | guards.undecided
@@ -211,5 +211,8 @@ class Walk:
 
     def _guards(self, view: _View) -> GuardRows:
         if view.sizes is not self._sizes:
-            view.sizes, view.guards = self._sizes, view.subtable.guard_rows(self._sizes)
+            view.sizes, view.guards = (
+                self._sizes,
+                view.subtable.guard_rows(self._sizes, view.subtable.everything),
+            )
         return view.guards

@@ -67,7 +67,10 @@ def _family(pin: str, resolver: Resolver, devices: Sequence[Device]) -> dict[str
         "guard": _field(table.fields["guard"]),
         "devices": [{"names": names, "rows": bits(rows)} for rows, names in alike.items()],
         "sizes": [
-            {"label": format_values(sizes), "rows": bits(resolver.guard_rows(sizes).passing)}
+            {
+                "label": format_values(sizes),
+                "rows": bits(resolver.guard_rows(sizes, resolver.everything).passing),
+            }
             for sizes in cases
         ],
         "withoutBinary": bits(rows_without_binary(table)),
