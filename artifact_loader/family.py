@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from operator import getitem
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from artifact_loader.store.fetcher import Pinned
+from artifact_loader.store.fetcher import Fetcher, Pinned
 from kernel_meta.arch import Device, parse_device
 from kernel_meta.caching import cached_property
 from kernel_meta.columns import Value, format_values
@@ -23,10 +23,7 @@ from kernel_meta.resolve.resolver import Request, Resolver
 from kernel_meta.resolve.rowsets import row_numbers
 from kernel_meta.table import Table
 
-if TYPE_CHECKING:
-    from artifact_loader.registry import Registry
-
-_MOST_REMEMBERED_REQUESTS = 16384
+_MAX_CACHED_REQUESTS = 16384
 _PRELOAD_THREADS = 8
 _torch_ops: dict[tuple[str, str], Callable[..., Any]] = {}
 """By name and pin. torch's ops belong to the process, however many registries it opens."""
@@ -117,13 +114,16 @@ class Family:
     __slots__ = ("__call__", "__dict__", "__weakref__")
     __call__: Callable[..., Any]
 
-    def __init__(self, name: str, pin: str, registry: Registry) -> None:
+    def __init__(
+        self, name: str, pin: str, fetcher: Fetcher, families: Mapping[str, Family]
+    ) -> None:
+        """`families` holds this one by its name, and is what a pickle of it carries."""
         self.name = name
         self.pin = pin
-        self.fetcher = registry.fetcher
-        self._registry = registry
+        self.fetcher = fetcher
+        self._families = families
         self._entries: dict[int, Entry] = {}
-        self._remembered = lru_cache(_MOST_REMEMBERED_REQUESTS)(self._resolve)
+        self._cached_resolve = lru_cache(_MAX_CACHED_REQUESTS)(self._resolve)
         self.__call__ = self._first_call
 
     @cached_property
@@ -153,7 +153,7 @@ class Family:
         return self
 
     def __reduce__(self) -> tuple[object, ...]:
-        return getitem, (self._registry, self.name)
+        return getitem, (self._families, self.name)
 
     def __repr__(self) -> str:
         return f"<family {self.name} {self.pin[:12]}>"
@@ -163,7 +163,7 @@ class Family:
         if request.get("arch") is None:
             request["arch"] = _current_device()
         try:
-            return self._remembered(**request)
+            return self._cached_resolve(**request)
         except TypeError:  # An unhashable value, which the resolver names.
             return self._resolve(**request)
 
@@ -176,7 +176,7 @@ class Family:
         if not all(self.table.blob(kernel.sha256) for kernel in entry.row.kernels):
             return Support(entry, "absent", f"{entry.symbol} was published without its binary")
         if entry.is_local:
-            return Support(entry, "local", f"{entry.symbol} is at hand")
+            return Support(entry, "local", f"{entry.symbol} is local")
         return Support(entry, "remote", f"{entry.symbol} is fetched on first use")
 
     def select(self, /, arch: object = None, **request: Any) -> list[Entry]:

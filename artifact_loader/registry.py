@@ -33,7 +33,9 @@ class Registry(Mapping[str, Family]):
         locations = self.settings.stores or self.manifest.stores
         self.stores = [open_store(location, self.settings) for location in locations]
         self.fetcher = Fetcher(self.stores, self.settings, self.manifest.path)
-        self._families = {name: Family(name, pin, self) for name, pin in self.manifest.pins.items()}
+        self._families = {
+            name: Family(name, pin, self.fetcher, self) for name, pin in self.manifest.pins.items()
+        }
 
     def __getitem__(self, name: str) -> Family:
         if name not in self._families:
