@@ -123,7 +123,8 @@ class Family:
         self.fetcher = fetcher
         self._families = families
         self._entries: dict[int, Entry] = {}
-        self._cached_resolve = lru_cache(_MAX_CACHED_REQUESTS)(self._resolve)
+        # It is typed because 128.0 equals 128, and must be refused whatever was asked before.
+        self._cached_resolve = lru_cache(_MAX_CACHED_REQUESTS, typed=True)(self._resolve)
         self.__call__ = self._first_call
 
     @cached_property
