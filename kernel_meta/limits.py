@@ -27,3 +27,5 @@ SOLVER_STEPS = 2_000_000  # For one question about guards. Past it, the answer i
 TREE_FILE_BYTES = 64 * MIB  # For a file of a foreign tree whose size no list gives.
 REGISTRY_JSON_BYTES = 16 * MIB  # For one answer of an OCI registry.
 REGISTRY_TAG_PAGES = 10_000
+USAGE_LINE_BYTES = 2 * MIB
+BUNDLE_PARTS = 9999  # A part's number has four digits.

@@ -19,7 +19,7 @@ class Blob(NamedTuple):
     sha256: str
     size: int
     arch: str = ""
-    """The target that it holds code for; empty for a file that serves any, such as a header."""
+    """This is empty for a file that serves any target, such as a header."""
 
 
 class Kernel(NamedTuple):
@@ -27,17 +27,17 @@ class Kernel(NamedTuple):
 
     symbol: str
     sha256: str
-    """Of its blob; empty if the source has neither the file nor its hash."""
+    """This names its blob, and is empty if the source has neither the file nor its hash."""
     kind: ImageKind = "cubin"
     params: tuple[int, ...] | None = None
-    """The size of each parameter in bytes, if the binary was read."""
+    """Each parameter's size is known in bytes if the binary was read."""
     threads: int = 0
     shared_bytes: int = 0
-    """Dynamic shared memory, where it does not depend on the call."""
+    """This is dynamic shared memory, and is zero where that depends on the call."""
     static_shared_bytes: int = 0
     registers: int = 0
     cluster: tuple[int, ...] = ()
-    """The compiled-in cluster size, if any."""
+    """This is empty unless a cluster size is compiled in."""
 
 
 class Row(NamedTuple):
@@ -46,13 +46,13 @@ class Row(NamedTuple):
     arch: str
     values: Mapping[str, Value]
     kernels: tuple[Kernel, ...]
-    """In launch order. Most ops have one."""
+    """They launch in this order. Most ops have one."""
     guard: str = ""
     """The entry serves only calls whose sizes pass it. On writing, it may also use columns."""
     launch: Json | None = None
-    """The launch description; without one the kernel takes raw parameter bytes."""
+    """Without a launch description the kernel takes raw parameter bytes."""
     min_driver: int = 0
-    """The oldest driver that can load it, as in `Device.driver`."""
+    """No older driver can load it. It is written as `Device.driver` is."""
 
     @property
     def symbol(self) -> str:
@@ -64,7 +64,7 @@ class Row(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        """The shared memory that its hungriest kernel needs, as far as the table knows."""
+        """Gives the most shared memory that any of its kernels needs, as far as the table knows."""
         return max(kernel.shared_bytes + kernel.static_shared_bytes for kernel in self.kernels)
 
 
@@ -77,13 +77,13 @@ class Contents(NamedTuple):
     blobs: Sequence[Blob]
     """A kernel or file whose hash is not among these was listed by its source but absent."""
     files: Mapping[str, str] = MappingProxyType({})
-    """Path to sha256, for a family that came from a tree whose layout others rely on."""
+    """This maps paths to hashes, for a family from a tree whose layout others rely on."""
     call: Json | None = None
-    """The call signature that all entries share."""
+    """All entries share this call signature."""
     sizes: Sequence[str] = ()
-    """Names other than columns that guards may use and requests may give."""
+    """Guards may use these names besides the columns, and requests may give them."""
     about: Json = MappingProxyType({})
-    """Free notes, such as a description or the format that it was imported from."""
+    """This holds notes, such as a description and the provenance."""
 
 
 class Draft(NamedTuple):
@@ -91,6 +91,6 @@ class Draft(NamedTuple):
 
     contents: Contents
     read: Callable[[str], bytes]
-    """Gives a blob by its sha256. Called from several threads, so blobs need not sit in memory."""
+    """This gives a blob by its sha256, so blobs need not sit in memory. Many threads call it."""
     absent: Sequence[str] = ()
-    """Paths that the source lists but does not hold."""
+    """The source lists these paths but does not hold them."""

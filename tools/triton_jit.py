@@ -18,11 +18,10 @@ import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from artifact_loader.build.builders.triton import TritonBuilder
-from artifact_loader.build.builders.triton_signature import KernelSignature
-from artifact_loader.build.builders.triton_worker import imported
-from artifact_loader.build.family import jobs_of
 from artifact_loader.build.spec import Spec, Variant
+from artifact_loader.build.triton import TritonBuilder
+from artifact_loader.build.triton_signature import KernelSignature
+from artifact_loader.build.triton_worker import imported
 from kernel_meta import expression
 from kernel_meta.dtypes import dtype_name
 from kernel_meta.errors import KernelNotFound
@@ -135,7 +134,7 @@ class JitFamily:
         return min(fitting, key=lambda one: [c.prefer.index(one.values[c.name]) for c in ranked])
 
     def _launch(self, variant: Variant, names: _Names, device: torch.device) -> None:
-        launch = self._spec.launches[variant.launch]
+        launch = self._spec.launches[variant.launch].description
         names.update(variant.values, sm_count=self._sm_count)
         names.lets.update(launch.get("let", {}))
         for workspace in launch.get("workspaces", []):
@@ -145,7 +144,7 @@ class JitFamily:
             # All ones is NaN in every float type, which shows up a read of what was never written.
             names.memory[workspace["name"]] = memory.fill_(0 if workspace.get("zeroed") else 0xFF)
         triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.uint8, device=device))
-        for job in jobs_of(self._spec, variant):
+        for job in self._spec.jobs(variant):
             grid = tuple(map(names.integer, job.description["grid"]))
             if 0 in grid or not names.integer(job.description.get("when", 1)):
                 continue

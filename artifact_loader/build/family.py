@@ -5,30 +5,68 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
-from artifact_loader.build.builders.base import BuildJob, Built
-from artifact_loader.build.cache import Progress, run_builds
-from artifact_loader.build.spec import Spec, Variant
-from artifact_loader.settings import read_settings
+from artifact_loader.build.compiling import Builder, Built, Progress, run_builds
+from artifact_loader.build.spec import BuildJob, CudaBuild, FileBuild, Spec, TritonBuild, Variant
+from artifact_loader.settings import Settings, read_settings
 from artifact_loader.store.cache import Cache
+from kernel_meta import limits
 from kernel_meta.binaries import inspect_kernel
-from kernel_meta.columns import format_values
 from kernel_meta.errors import BinaryError, InputError
 from kernel_meta.launch import check_launch, check_row, constant_shared_bytes, size_names
 from kernel_meta.model import Blob, Contents, Draft, Json, Kernel, Row
 from kernel_meta.table_writer import encode_table
-from kernel_meta.userfiles import as_list, check_keys, expect
+from kernel_meta.userfiles import as_list, parse_record
 
 
-def build_family(spec: Spec, progress: Progress = lambda done, total: None) -> Draft:
+class _RawKernel(NamedTuple):
+    shared_bytes: int = 0
+
+
+class _RawLaunch(NamedTuple):
+    kernels: list[_RawKernel]
+
+
+class _FileBuilder(Builder):
+    def fingerprint(self, job: BuildJob[FileBuild]) -> None:
+        return None
+
+    def build(self, job: BuildJob[FileBuild]) -> Built:
+        path = job.folder / job.fill(job.build.file)
+        try:
+            if path.stat().st_size > limits.BLOB_BYTES:
+                raise InputError(f"{path} is over the limit of {limits.BLOB_BYTES} bytes")
+            return Built(path.read_bytes(), job.fill(job.build.symbol or "") or None)
+        except OSError as error:
+            raise InputError(f"{job.where}: cannot read {path}: {error.strerror}") from None
+
+
+def _make_builder(kind: type) -> Builder:
+    """Builders are imported on use, since each brings in a compiler."""
+    if kind is CudaBuild:
+        from artifact_loader.build.nvrtc import NvrtcBuilder
+
+        return NvrtcBuilder()
+    if kind is TritonBuild:
+        from artifact_loader.build.triton import TritonBuilder
+
+        return TritonBuilder()
+    return _FileBuilder()
+
+
+def build_family(
+    spec: Spec, progress: Progress = lambda done, total: None, settings: Settings | None = None
+) -> Draft:
     sizes = size_names(spec.call, spec.columns) if spec.call else []
     about = {"description": spec.description} if spec.description else {}
     contents = Contents(spec.name, list(spec.columns.values()), [], [], {}, spec.call, sizes, about)
-    jobs = [jobs_of(spec, variant) for variant in spec.variants]
+    jobs = [spec.jobs(variant) for variant in spec.variants]
     _refuse_before_building(spec, contents, jobs)
     flat = [job for of_variant in jobs for job in of_variant]
-    results = iter(run_builds(flat, Cache(read_settings()), progress))
+    builders = {kind: _make_builder(kind) for kind in {type(job.build) for job in flat}}
+    work = [(builders[type(job.build)], job) for job in flat]
+    results = iter(run_builds(work, Cache(settings or read_settings()), progress))
     assembler = _Assembler(spec)
     rows = [
         assembler.row(variant, of_variant, list(islice(results, len(of_variant))))
@@ -39,30 +77,15 @@ def build_family(spec: Spec, progress: Progress = lambda done, total: None) -> D
 
 
 def _refuse_before_building(
-    spec: Spec, contents: Contents, jobs: Sequence[Sequence[BuildJob]]
+    spec: Spec, contents: Contents, jobs: Sequence[Sequence[BuildJob[Any]]]
 ) -> None:
     """Twins need no binary to be seen, and a build can take an hour."""
     rows = [
         Row(variant.arch, variant.values, (Kernel(f"variant {number}", ""),), variant.guard)
         for number, (variant, of_variant) in enumerate(zip(spec.variants, jobs, strict=True), 1)
-        if not any("file" in job.build for job in of_variant)  # Toolkits may differ.
+        if not any(isinstance(job.build, FileBuild) for job in of_variant)  # Toolkits may differ.
     ]
     encode_table(contents._replace(rows=rows))
-
-
-def jobs_of(spec: Spec, variant: Variant) -> list[BuildJob]:
-    where = f"{spec.path}: launch {variant.launch}"
-    kernels = as_list(expect(spec.launches[variant.launch], dict, where).get("kernels", []))
-    if not kernels:
-        raise InputError(f"{where} has no [[launch.{variant.launch}.kernels]]")
-    jobs = []
-    for kernel in kernels:
-        description = dict(expect(kernel, dict, f"{where}: each kernel"))
-        build = expect(description.pop("build", None), dict, f"{where}: each kernel's build")
-        named = f"{spec.name} {variant.arch} {format_values(variant.values)}".rstrip()
-        folder = spec.path.parent
-        jobs.append(BuildJob(named, folder, build, *variant[:2], spec.call, description))
-    return jobs
 
 
 class _Assembler:
@@ -73,13 +96,16 @@ class _Assembler:
         self.sources: dict[str, Callable[[], Built]] = {}
 
     def row(
-        self, variant: Variant, jobs: Sequence[BuildJob], results: Sequence[Callable[[], Built]]
+        self,
+        variant: Variant,
+        jobs: Sequence[BuildJob[Any]],
+        results: Sequence[Callable[[], Built]],
     ) -> Row:
         kernels, descriptions, guards, min_driver = [], [], [variant.guard], 0
         workspaces: list[Json] = []
         for job, result in zip(jobs, results, strict=True):
             built = result()
-            where = job.text("file") or job.where
+            where = job.fill(job.build.file) if isinstance(job.build, FileBuild) else job.where
             facts = inspect_kernel(built.image, built.symbol, job.arch, where)
             kernels.append(facts.kernel._replace(shared_bytes=built.shared_bytes))
             descriptions.append(built.description or job.description)
@@ -107,15 +133,12 @@ class _Assembler:
 
     def _launch(self, name: str, kernels: list[Any], workspaces: list[Json]) -> Json | None:
         spec, where = self._spec, f"{self._spec.path}: launch {name}"
+        launch = {**spec.launches[name].description, "kernels": kernels}
         if spec.call is None:
             where += " (the family has no [call], so it launches from raw bytes)"
-            check_keys(spec.launches[name], where, ["kernels"])
-            if len(kernels) > 1:
+            if len(parse_record(_RawLaunch, launch, where).kernels) > 1:
                 raise InputError(f"{where} can have only one kernel")
-            check_keys(kernels[0], where, optional=["shared_bytes"])
-            expect(kernels[0].get("shared_bytes", 0), int, f"{where}: shared_bytes")
             return None
-        launch = {**spec.launches[name], "kernels": kernels}
         if workspaces:
             launch["workspaces"] = [*as_list(launch.get("workspaces", [])), *workspaces]
         key = json.dumps(launch, default=str)

@@ -1,25 +1,68 @@
-"""Reads a family.toml, and expands its variant matrices."""
+"""Reads a family.toml into records, and expands its variant matrices into build jobs."""
 
 from __future__ import annotations
 
 import itertools
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import MappingProxyType
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from kernel_meta import limits
 from kernel_meta.arch import parse_target
-from kernel_meta.columns import COLUMN_TYPES, Column, Value
+from kernel_meta.columns import COLUMN_TYPES, Column, Value, format_value, format_values
 from kernel_meta.dtypes import DTYPES
 from kernel_meta.errors import InputError, RequestError, suggestion
 from kernel_meta.launch import check_call, check_guard, size_names
 from kernel_meta.model import Json
 from kernel_meta.names import check_column_name, check_family_name
-from kernel_meta.userfiles import as_list, check_keys, expect, read_toml
+from kernel_meta.userfiles import as_list, parse_record, parse_value, read_toml
 
+_Table = dict[str, Any]
 _Cell = dict[str, Value]
+_EMPTY: Json = MappingProxyType({})
+
+
+class CudaBuild(NamedTuple):
+    cuda: str
+    symbol: str | None = None
+    options: tuple[str, ...] = ()
+    include: tuple[str, ...] = ()
+
+
+class FileBuild(NamedTuple):
+    file: str
+    symbol: str | None = None
+
+
+class TritonBuild(NamedTuple):
+    """Text in `constants` and the fields after it is an expression over the variant's columns."""
+
+    triton: str
+    function: str
+    include: tuple[str, ...] = ()
+    constants: Mapping[str, Value | float] = _EMPTY
+    tcgen05: Value | None = None
+    num_warps: Value | None = None
+    num_stages: Value | None = None
+    num_ctas: Value | None = None
+    maxnreg: Value | None = None
+    waves_per_eu: Value | None = None
+    enable_fp_fusion: Value | None = None
+
+
+Build = CudaBuild | FileBuild | TritonBuild
+B = TypeVar("B", bound=Build)
+_BUILDS: dict[str, type[Build]] = {"cuda": CudaBuild, "file": FileBuild, "triton": TritonBuild}
+
+
+class Launch(NamedTuple):
+    builds: tuple[Build, ...]
+    description: Json
+    """The table as written, less each kernel's `build`. A compiler may complete it."""
 
 
 class Variant(NamedTuple):
@@ -29,93 +72,147 @@ class Variant(NamedTuple):
     launch: str
 
 
+class BuildJob(NamedTuple, Generic[B]):
+    """One kernel of one variant."""
+
+    where: str
+    folder: Path
+    """Paths are relative to this folder, which holds family.toml."""
+    build: B
+    arch: str
+    values: Mapping[str, Value]
+    call: Json | None
+    description: Json
+
+    def fill(self, text: str) -> str:
+        """Fills in each `{column}` and `{arch}`."""
+        known = {"arch": self.arch, **self.values}
+
+        def value_of(match: re.Match[str]) -> str:
+            if match[1] not in known:
+                hint = suggestion(match[1], known)
+                raise InputError(f"{self.where}: {match[0]} in {text!r} is no column{hint}")
+            return format_value(known[match[1]])
+
+        return re.sub(r"\{(\w+)\}", value_of, text)
+
+
 class Spec(NamedTuple):
     path: Path
     name: str
     description: str
     columns: Mapping[str, Column]
     call: Json | None
-    launches: Mapping[str, Json]
-    """As written, with each kernel's `build`."""
+    launches: Mapping[str, Launch]
     variants: list[Variant]
+
+    def jobs(self, variant: Variant) -> list[BuildJob[Any]]:
+        builds, launch = self.launches[variant.launch]
+        where = f"{self.name} {variant.arch} {format_values(variant.values)}".rstrip()
+        return [
+            BuildJob(where, self.path.parent, build, *variant[:2], self.call, kernel)
+            for build, kernel in zip(builds, launch["kernels"], strict=True)
+        ]
+
+
+class _Document(NamedTuple):
+    name: str
+    launch: Mapping[str, _Table]
+    variants: tuple[_Table, ...]
+    description: str = ""
+    columns: Mapping[str, str | _Table] = _EMPTY
+    call: _Table | None = None
+
+
+class _ColumnTable(NamedTuple):
+    type: str
+    tuning: bool = False
+    default: Any = None
+    default_from: str | None = None
+    prefer: tuple[Any, ...] = ()
+
+
+class _VariantsTable(NamedTuple):
+    arch: Any
+    matrix: Json = _EMPTY
+    cases: tuple[Json, ...] = ({},)
+    exclude: tuple[Json, ...] = ()
+    guard: str = ""
+    launch: str | None = None
 
 
 def read_spec(path: str | os.PathLike[str]) -> Spec:
     """`path` is a family.toml or its folder."""
     file = Path(path, "family.toml") if os.path.isdir(path) else Path(path)
-    required, optional = ("name", "launch", "variants"), ("description", "columns", "call")
-    document = check_keys(read_toml(file), str(file), required, optional)
-    columns = {
-        name: _column(name, table, f"{file}: column {name}")
-        for name, table in expect(document.get("columns", {}), dict, f"{file}: columns").items()
-    }
-    launches = expect(document["launch"], dict, f"{file}: launch")
-    call = check_call(document["call"], columns, f"{file}: call") if "call" in document else None
+    document = parse_record(_Document, read_toml(file), str(file))
+    columns = {n: _column(n, t, f"{file}: column {n}") for n, t in document.columns.items()}
+    launches = {n: _launch(n, t, f"{file}: launch {n}") for n, t in document.launch.items()}
+    call = None if document.call is None else check_call(document.call, columns, f"{file}: call")
     sizes = size_names(call, columns) if call else []
     variants: list[Variant] = []
-    for number, block in enumerate(as_list(document["variants"]), 1):
+    for number, table in enumerate(document.variants, 1):
         where = f"{file}: [[variants]] {number}"
+        block = parse_record(_VariantsTable, table, where)
         try:
             variants += _expand(block, columns, launches, limits.ENTRIES - len(variants), where)
         except RequestError as error:
             raise InputError(f"{where}: {error}") from None
-        if guard := variants[-1].guard:
-            check_guard(guard, columns, sizes, f"{where}: guard")
-    return Spec(
-        path=file,
-        name=check_family_name(expect(document["name"], str, f"{file}: name")),
-        description=expect(document.get("description", ""), str, f"{file}: description"),
-        columns=columns,
-        call=call,
-        launches=launches,
-        variants=variants,
+        if block.guard:
+            check_guard(block.guard, columns, sizes, f"{where}: guard")
+    name = check_family_name(document.name)
+    return Spec(file, name, document.description, columns, call, launches, variants)
+
+
+def read_build(table: Any, where: str) -> Build:
+    keys = _BUILDS.keys() & parse_value(dict, table, where).keys()
+    if len(keys) != 1:
+        raise InputError(f"{where} needs exactly one of {', '.join(_BUILDS)}")
+    return parse_record(_BUILDS[keys.pop()], table, where)
+
+
+def _launch(name: str, table: Json, where: str) -> Launch:
+    kernels = parse_value(tuple[Json, ...], table.get("kernels", []), f"{where}: kernels")
+    if not kernels:
+        raise InputError(f"{where} has no [[launch.{name}.kernels]]")
+    builds = tuple(read_build(kernel.pop("build", {}), f"{where}: build") for kernel in kernels)
+    return Launch(builds, {**table, "kernels": list(kernels)})
+
+
+def _column(name: str, written: str | Json, where: str) -> Column:
+    table = parse_record(
+        _ColumnTable, {"type": written} if isinstance(written, str) else written, where
     )
-
-
-def _column(name: str, written: Any, where: str) -> Column:
-    table = {"type": written} if isinstance(written, str) else written
-    check_keys(table, where, ["type"], ["tuning", "default", "default_from", "prefer"])
-    if "default" in table and "default_from" in table:
+    if table.default is not None and table.default_from is not None:
         raise InputError(f"{where} has both default and default_from")
-    source = expect(table.get("default_from", ""), str, f"{where}: default_from") or None
-    if table["type"] not in COLUMN_TYPES:
-        hint = suggestion(table["type"], COLUMN_TYPES) or f"; use {', '.join(COLUMN_TYPES)}"
-        raise InputError(f"{where} has the unknown type {table['type']!r}{hint}")
-    tuning = expect(table.get("tuning", False), bool, f"{where}: tuning")
-    if "prefer" in table and not tuning:
+    if table.type not in COLUMN_TYPES:
+        hint = suggestion(table.type, COLUMN_TYPES) or f"; use {', '.join(COLUMN_TYPES)}"
+        raise InputError(f"{where} has the unknown type {table.type!r}{hint}")
+    if table.prefer and not table.tuning:
         raise InputError(f"{where} has `prefer`, which only a column with tuning = true may have")
-    column = Column(check_column_name(name), table["type"], tuning, default_from=source)
+    column = Column(check_column_name(name), table.type, table.tuning)
     try:
         return column._replace(
-            default=_value(column, table["default"]) if "default" in table else None,
-            prefer=tuple(_value(column, value) for value in as_list(table.get("prefer", []))),
+            default=None if table.default is None else _value(column, table.default),
+            default_from=table.default_from or None,
+            prefer=tuple(_value(column, value) for value in table.prefer),
         )
     except RequestError as error:
         raise InputError(f"{where}: {error}") from None
 
 
 def _expand(
-    block: Any, columns: Mapping[str, Column], launches: Json, room: int, where: str
+    block: _VariantsTable, columns: Mapping[str, Column], launches: Json, room: int, where: str
 ) -> list[Variant]:
-    check_keys(block, where, ["arch"], ["matrix", "cases", "exclude", "guard", "launch"])
-    launch = expect(block.get("launch", next(iter(launches), "")), str, f"{where}: launch")
-    if launch not in launches or ("launch" not in block and len(launches) > 1):
+    launch = next(iter(launches)) if block.launch is None and len(launches) == 1 else block.launch
+    if launch is None or launch not in launches:
         raise InputError(f"{where} must name its launch: one of {', '.join(launches)}")
-    guard = expect(block.get("guard", ""), str, f"{where}: guard")
-    shared = {**expect(block.get("matrix", {}), dict, f"{where}: matrix"), "arch": block["arch"]}
     # A case is a small matrix of its own, whose values go together. It overrides the shared one.
-    matrices = [
-        _axes({**shared, **expect(case, dict, f"{where}: each case")}, columns)
-        for case in as_list(block.get("cases", {}))
-    ]
+    matrices = [_axes({**block.matrix, "arch": block.arch, **c}, columns) for c in block.cases]
     if sum(math.prod(map(len, axes.values())) for axes in matrices) > room:
         raise InputError(f"{where} expands past the limit of {limits.ENTRIES} entries")
-    excluded = [
-        _axes(expect(table, dict, f"{where}: each exclude"), columns)
-        for table in as_list(block.get("exclude", []))
-    ]
+    excluded = [_axes(table, columns) for table in block.exclude]
     variants = [
-        Variant(str(cell.pop("arch")), cell, guard, launch)
+        Variant(str(cell.pop("arch")), cell, block.guard, launch)
         for axes in matrices
         for cell in _cells(axes, columns)
         if not any(all(cell[name] in values for name, values in rule.items()) for rule in excluded)

@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from artifact_loader.cli.output import note, report
+from artifact_loader.cli.output import add_manifest_option, note, report
 from artifact_loader.manifest import read_manifest
 from artifact_loader.transports import locate, without_secrets
 from kernel_meta.formatting import format_size
@@ -20,7 +20,7 @@ _ABSENT_SHOWN = 5
 
 def add_publish_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--store", required=True, help="the store to write to")
-    parser.add_argument("-m", "--manifest", required=True, help="where to pin; made if missing")
+    add_manifest_option(parser, help="where to pin; made if missing")
     parser.add_argument(
         "--effort",
         choices=("fast", "default", "max"),

@@ -1,5 +1,104 @@
-"""Readers of kernel binaries: cubins, fatbins, PTX and AMD code objects. No driver is needed."""
+"""Reads cubins, fatbins, PTX and AMD code objects, and checks them against what was declared."""
 
-from kernel_meta.binaries.inspection import KernelFacts, inspect_kernel, read_images
+from __future__ import annotations
 
-__all__ = ["KernelFacts", "inspect_kernel", "read_images"]
+import hashlib
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kernel_meta.arch import parse_target
+from kernel_meta.binaries import containers, cubin, elf, hsaco
+from kernel_meta.binaries.image import Image
+from kernel_meta.binaries.ptx import read_ptx
+from kernel_meta.errors import BinaryError, suggestion
+from kernel_meta.model import Kernel
+
+__all__ = ["Image", "describe_impostor", "find_kernel", "inspect_kernel", "read_images"]
+
+_SYMBOLS_SHOWN = 8
+_START_BYTES = 256
+
+
+class KernelFacts(NamedTuple):
+    kernel: Kernel
+    min_driver: int
+    """It is written as `Device.driver` is, and is zero for AMD code."""
+
+
+def inspect_kernel(data: bytes, symbol: str | None, arch: str, where: str) -> KernelFacts:
+    """Reads what the binary says of one kernel. No symbol means its only one."""
+    kernel, min_driver = find_kernel(read_images(data, where), symbol, arch, where)
+    return KernelFacts(kernel._replace(sha256=hashlib.sha256(data).hexdigest()), min_driver)
+
+
+def read_images(data: bytes, where: str) -> list[Image]:
+    if impostor := describe_impostor(data):
+        hint = "; run `git lfs pull`" if "LFS" in impostor else ""
+        raise BinaryError(f"{where} is {impostor}, not a kernel binary{hint}")
+    try:
+        if data.startswith(containers.FATBIN_MAGIC):
+            return [_in_fatbin(_read_image(part)) for part in containers.fatbin_members(data)]
+        if data.startswith(containers.BUNDLE_MAGIC):
+            return [_read_image(part) for part in containers.bundle_members(data)]
+        return [_read_image(data)]
+    except BinaryError as error:
+        raise BinaryError(f"cannot use {where}: {error}") from None
+    except struct.error:
+        raise BinaryError(f"cannot use {where}: a record is truncated or damaged") from None
+
+
+def find_kernel(images: Sequence[Image], symbol: str | None, arch: str, where: str) -> KernelFacts:
+    """Picks one kernel from images that were already read, and leaves its sha256 empty."""
+    declared = parse_target(arch)
+    fitting = [image for image in images if image.is_built_for(declared)]
+    if not fitting:
+        built = ", ".join(dict.fromkeys(str(image.target) for image in images)) or "no GPU"
+        raise BinaryError(f"{where} is built for {built}, not for {declared}")
+    if symbol is None and len(only := _symbols(fitting)) == 1:
+        (symbol,) = only
+    # The driver takes machine code over PTX.
+    for image in sorted(fitting, key=lambda image: image.target.ptx):
+        if symbol is not None and symbol in image.kernels:
+            return KernelFacts(image.kernels[symbol], image.min_driver)
+    found = _symbols(fitting)
+    present = ", ".join(sorted(found)[:_SYMBOLS_SHOWN]) or "none"
+    if len(found) > _SYMBOLS_SHOWN:
+        present += f" and {len(found) - _SYMBOLS_SHOWN} more"
+    if symbol is None:
+        raise BinaryError(f"{where} has {len(found)} kernels ({present}); name the symbol to use")
+    raise BinaryError(
+        f"{where} has no kernel {symbol!r}; it has {present}{suggestion(symbol, found)}"
+    )
+
+
+def describe_impostor(data: bytes) -> str | None:
+    """Names what commonly arrives in place of a binary, as a phrase to follow "it is"."""
+    if not data:
+        return "empty"
+    start = bytes(data[:_START_BYTES]).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if start.startswith(b"version https://git-lfs."):
+        return "a git LFS pointer"
+    if start.startswith((b"<!doctype html", b"<html", b"<head", b"<body")):
+        return "an HTML page"
+    return None
+
+
+def _symbols(images: Sequence[Image]) -> set[str]:
+    return {symbol for image in images for symbol in image.kernels}
+
+
+def _read_image(data: bytes) -> Image:
+    if not data.startswith(elf.MAGIC):
+        return read_ptx(data)
+    file = elf.Elf(data)
+    if file.machine == cubin.MACHINE:
+        return cubin.read_cubin(file)
+    if file.machine == hsaco.MACHINE:
+        return hsaco.read_hsaco(file)
+    raise BinaryError(f"it is an ELF file for machine {file.machine}, which is not a GPU")
+
+
+def _in_fatbin(image: Image) -> Image:
+    kernels = {name: kernel._replace(kind="fatbin") for name, kernel in image.kernels.items()}
+    return image._replace(kernels=kernels)

@@ -21,7 +21,7 @@ _BUNDLE_ENTRY = struct.Struct("<QQQ")
 
 
 def fatbin_members(data: bytes) -> Iterator[bytes]:
-    """Each cubin and PTX module, unpacked."""
+    """Yields each cubin and PTX module, unpacked."""
     require_length(data, _FATBIN.size)
     at, size = _FATBIN.unpack_from(data)
     end, unpacked_total = at + size, 0
@@ -43,7 +43,7 @@ def fatbin_members(data: bytes) -> Iterator[bytes]:
 
 
 def bundle_members(data: bytes) -> Iterator[bytes]:
-    """Each code object. The host's entry is empty."""
+    """Yields each code object. The host's entry is empty."""
     (count,) = struct.unpack_from("<Q", data, len(BUNDLE_MAGIC))
     at, total = len(BUNDLE_MAGIC) + 8, 0
     for _ in range(count):

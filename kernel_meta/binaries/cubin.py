@@ -82,7 +82,7 @@ def _read_kernel(elf: Elf, symbol: str, target: Target, registers: int) -> Kerne
 
 
 def _records(data: bytes) -> Iterator[tuple[int, bytes]]:
-    """Attribute and value of each record. A short value stands where a long one's size would."""
+    """Yields each attribute and value. A short value stands where a long one's size would."""
     at = 0
     while at < len(data):
         format_, attribute, size = _RECORD.unpack_from(data, at)

@@ -66,12 +66,12 @@ class Elf:
                 self._require(section.offset + section.size)
 
     def read(self, name: str) -> bytes:
-        """A section's contents; none if there is no such section."""
+        """A section that is not there reads as empty."""
         section = self.sections.get(name)
         return self._read(section) if section else b""
 
     def symbols(self, type_: int, other_bits: int) -> Iterator[tuple[int, str]]:
-        """Index and name of each symbol of a type that has these bits of `st_other`."""
+        """Yields the index and name of each symbol of a type that has these bits of `st_other`."""
         table = self.sections.get(".symtab")
         if table is None or table.type != _SHT_SYMTAB or table.size % _SYMBOL.size:
             raise BinaryError("its symbol table is missing or damaged")

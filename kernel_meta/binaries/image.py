@@ -14,7 +14,7 @@ class Image(NamedTuple):
 
     target: Target
     kernels: Mapping[str, Kernel]
-    """By symbol, with no sha256."""
+    """The keys are symbols, and no kernel has its sha256 yet."""
     min_driver: int = 0
 
     def is_built_for(self, declared: Target) -> bool:

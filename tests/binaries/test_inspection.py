@@ -8,8 +8,7 @@ import pytest
 import zstandard
 from cuda.bindings import nvrtc
 
-from kernel_meta.binaries import inspect_kernel, read_images
-from kernel_meta.binaries.impostors import describe_impostor
+from kernel_meta.binaries import describe_impostor, inspect_kernel, read_images
 from kernel_meta.errors import BinaryError
 from tests.support.elf import code_object, cubin, elf, record
 from tests.support.foreign import LFS_POINTER
@@ -187,7 +186,7 @@ def test_junk_is_named(data, cause):
 
 def test_impostors_are_told_cheaply(hopper):
     assert describe_impostor(hopper) is None
-    code = "import kernel_meta.binaries.impostors, sys; print(*sys.modules)"
+    code = "import kernel_meta.binaries, sys; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"msgpack", "zstandard", "lz4", "numpy", "dataclasses"} & set(modules)
 

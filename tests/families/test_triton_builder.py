@@ -12,11 +12,12 @@ import pytest
 import torch
 
 from artifact_loader import KernelNotFound, LaunchError, Registry
-from artifact_loader.build.builders.triton import TritonBuilder
-from artifact_loader.build.family import build_family, jobs_of
-from artifact_loader.build.spec import read_spec
+from artifact_loader.build.family import build_family
+from artifact_loader.build.spec import read_build, read_spec
+from artifact_loader.build.triton import TritonBuilder
 from artifact_loader.publish.publisher import publish
 from kernel_meta.errors import BuildError, InputError
+from kernel_meta.userfiles import read_toml
 from tests.families.scenarios import FAMILIES
 from tests.support import stand_in
 
@@ -184,35 +185,36 @@ def test_the_documented_example_builds(tmp_path):
 def test_tcgen05_can_be_left_out():
     spec = read_spec(FAMILIES / "batched_gemm")
     variant = next(v for v in spec.variants if v.arch == "sm_100a" and v.values["tile_m"] == 128)
-    (job,), builder = jobs_of(spec, variant), TritonBuilder()
+    (job,), builder = spec.jobs(variant), TritonBuilder()
     with builder.executor(1):
         without = builder.build(job)
-        by_default = builder.build(job._replace(build=job.build | {"tcgen05": True}))
+        by_default = builder.build(job._replace(build=job.build._replace(tcgen05=True)))
     # ptxas adds guard routines of that name to a kernel that uses them.
     assert b"tcgen05" not in without.image and b"tcgen05" in by_default.image
 
 
 def test_a_text_constant_stays_text(tmp_path):
     spec = read_spec(write(tmp_path, ("step = 1", """step = 1, shift = "'a b'" """)))
-    _, request = TritonBuilder().plan(*jobs_of(spec, spec.variants[0]))
+    _, request = TritonBuilder().plan(*spec.jobs(spec.variants[0]))
     assert ((5,), "a b") in request["constants"]
 
 
 def test_a_damaged_description_gives_only_typed_errors():
     spec, rng = read_spec(FAMILIES / "batched_gemm"), random.Random(0)
     junk = [0, -1, 2.5, True, "", "m", "null", "1 // 0", [], [[]], [1], {}, {"struct": 1}]
-    builder, (job,) = TritonBuilder(), jobs_of(spec, spec.variants[0])
+    builder, (job,) = TritonBuilder(), spec.jobs(spec.variants[0])
+    build = read_toml(spec.path)["launch"][spec.variants[0].launch]["kernels"][0]["build"]
     refused = 0
     for variant in rng.choices(spec.variants, k=600):
-        parent = tables = copy.deepcopy([job.build, job.description])
+        parent = tables = copy.deepcopy([build, job.description])
         key = rng.randrange(2)
         while isinstance(parent[key], list | dict) and (parent is tables or rng.random() < 0.8):
             parent = parent[key]
             key = rng.choice(list(parent) if isinstance(parent, dict) else range(len(parent)))
         parent[key] = rng.choice(junk)
-        damaged = job._replace(build=tables[0], description=tables[1], values=variant.values)
+        damaged = job._replace(description=tables[1], values=variant.values)
         try:
-            builder.fingerprint(damaged)
+            builder.fingerprint(damaged._replace(build=read_build(tables[0], "build")))
         except InputError:
             refused += 1
     assert 100 < refused < 600

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from artifact_loader import Registry
-from artifact_loader.build.builders.nvrtc import NvrtcBuilder
+from artifact_loader.build.nvrtc import NvrtcBuilder
 from artifact_loader.cli.main import kernel_meta
 
 SOURCE = """

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from artifact_loader.demo.steps import run_demo
+    from artifact_loader.demo import run_demo
 
     steps: dict[str, object] = {}
     with tempfile.TemporaryDirectory(prefix="artifact-loader-demo-") as folder:

@@ -18,14 +18,15 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
-from artifact_loader.build.builders.base import Builder, BuildJob, Built
-from artifact_loader.build.builders.triton_signature import KernelSignature, fixed
-from artifact_loader.build.builders.triton_sources import Sources, read_sources
+from artifact_loader.build.compiling import Builder, Built
+from artifact_loader.build.spec import BuildJob, TritonBuild
+from artifact_loader.build.triton_signature import KernelSignature, fixed
+from artifact_loader.build.triton_sources import Sources, read_sources
 from artifact_loader.store.verify import sha256_of
 from kernel_meta.arch import parse_target
 from kernel_meta.errors import BuildError, InputError
 from kernel_meta.model import Json
-from kernel_meta.userfiles import as_list, check_keys, expect
+from kernel_meta.userfiles import as_list
 
 _OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "waves_per_eu", "enable_fp_fusion")
 _SWIZZLE_BYTES = (0, 32, 64, 128)
@@ -45,12 +46,12 @@ class TritonBuilder(Builder):
         self._sources: dict[tuple[Path, ...], Sources] = {}
         self._idle: queue.SimpleQueue[_Compiler] = queue.SimpleQueue()
 
-    def fingerprint(self, job: BuildJob) -> object:
+    def fingerprint(self, job: BuildJob[TritonBuild]) -> object:
         signature, request = self.plan(job)
         maps = [signature.map_layout(param) for param in signature.params if "tensor_map" in param]
         return [self._toolchain, request, _described(job, signature.params), signature.guards, maps]
 
-    def build(self, job: BuildJob) -> Built:
+    def build(self, job: BuildJob[TritonBuild]) -> Built:
         signature, request = self.plan(job)
         try:
             compiler = self._idle.get_nowait()
@@ -71,18 +72,15 @@ class TritonBuilder(Builder):
 
         return Pool(workers)
 
-    def plan(self, job: BuildJob) -> tuple[KernelSignature, dict[str, Any]]:
+    def plan(self, job: BuildJob[TritonBuild]) -> tuple[KernelSignature, dict[str, Any]]:
         """How the launch maps to the function's arguments, and all that the compiler is told."""
-        optional = ["constants", "include", "tcgen05", *_OPTIONS]
-        check_keys(job.build, f"{job.where}: build", ["triton", "function"], optional)
-        folders = as_list(job.build.get("include", []))
-        folders = [expect(folder, str, f"{job.where}: each of include") for folder in folders]
-        paths = tuple(job.folder / path for path in [str(job.text("triton")), *folders])
+        paths = tuple(job.folder / p for p in [job.fill(job.build.triton), *job.build.include])
         if paths not in self._sources:
             self._sources[paths] = read_sources(paths[0], paths[1:])
-        sources, function = self._sources[paths], str(job.text("function"))
+        sources, function = self._sources[paths], job.fill(job.build.function)
         signature = KernelSignature(job, sources.arguments(function, job.where))
-        settings = {**job.values, **job.build}
+        stated = {key: value for key, value in job.build._asdict().items() if value is not None}
+        settings = {**job.values, **stated}
         return signature, {
             "texts": sources.texts,
             "module": sources.module,
@@ -104,7 +102,7 @@ class TritonBuilder(Builder):
         return [version, *(sha256_of(path.read_bytes()) for path in (_WORKER, Path(__file__)))]
 
 
-def _target(job: BuildJob) -> tuple[str, str | int, int]:
+def _target(job: BuildJob[TritonBuild]) -> tuple[str, str | int, int]:
     """Triton's back end, architecture and warp size."""
     target = parse_target(job.arch)
     if target.is_amd:
@@ -115,7 +113,7 @@ def _target(job: BuildJob) -> tuple[str, str | int, int]:
     return "cuda", target.number, 32
 
 
-def _described(job: BuildJob, params: list[Json]) -> dict[str, Any]:
+def _described(job: BuildJob[TritonBuild], params: list[Json]) -> dict[str, Any]:
     for key in job.description.keys() & {"block", "cluster", "shared_bytes"}:
         raise InputError(f"{job.where}: Triton decides `{key}`, so leave it out")
     if "grid" not in job.description:
@@ -123,7 +121,9 @@ def _described(job: BuildJob, params: list[Json]) -> dict[str, Any]:
     return {**job.description, "params": params}
 
 
-def _built(job: BuildJob, signature: KernelSignature, image: bytes, facts: Json) -> Built:
+def _built(
+    job: BuildJob[TritonBuild], signature: KernelSignature, image: bytes, facts: Json
+) -> Built:
     if (facts.get("tmem_size") or 0) > _TENSOR_MEMORY_COLUMNS:
         raise BuildError(
             f"{job.where}: the kernel needs {facts['tmem_size']} columns of tensor memory, and a "

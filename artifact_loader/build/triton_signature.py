@@ -7,10 +7,10 @@ guard or as a check of the runner's. So no call reaches a binary that was not bu
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from artifact_loader.build.builders.base import BuildJob
-from artifact_loader.build.builders.triton_sources import Argument
+from artifact_loader.build.spec import BuildJob, TritonBuild
+from artifact_loader.build.triton_sources import Argument
 from kernel_meta import expression
 from kernel_meta.dtypes import dtype_name
 from kernel_meta.errors import InputError, RequestError, suggestion
@@ -18,7 +18,7 @@ from kernel_meta.launch.call import dimension_name, is_tensor
 from kernel_meta.launch.params import INTEGER_BYTES, expand, kind_of
 from kernel_meta.launch.scope import check_alignment, integer_tree
 from kernel_meta.model import Json
-from kernel_meta.userfiles import check_keys, expect
+from kernel_meta.userfiles import parse_record, parse_value
 
 TRITON_TYPES = {
     **{name: name for name in ("fp16", "bf16", "fp32", "fp64")},
@@ -38,7 +38,11 @@ Place = tuple[int, ...]
 """The position of an argument, then of a member within a tuple."""
 
 
-def fixed(value: Any, job: BuildJob, what: str) -> int:
+class _Tuple(NamedTuple):
+    struct: list[Any]
+
+
+def fixed(value: Any, job: BuildJob[TritonBuild], what: str) -> int:
     """A number, or an expression over the variant's columns."""
     if type(value) not in (int, bool, str):
         raise InputError(f"{job.where}: {what} must be an integer or an expression, not {value!r}")
@@ -53,7 +57,7 @@ def fixed(value: Any, job: BuildJob, what: str) -> int:
 
 
 class KernelSignature:
-    def __init__(self, job: BuildJob, arguments: Sequence[Argument]) -> None:
+    def __init__(self, job: BuildJob[TritonBuild], arguments: Sequence[Argument]) -> None:
         self.types: dict[str, Any] = {}
         """Triton's name for the type of each argument; a tuple of them for a tuple."""
         self.constants: list[tuple[Place, Any]] = []
@@ -77,11 +81,11 @@ class KernelSignature:
 
     def _read(self, arguments: Sequence[Argument]) -> None:
         job, names = self._job, [argument.name for argument in arguments]
-        given = expect(job.build.get("constants", {}), dict, f"{job.where}: constants")
+        given = job.build.constants
         for name in given.keys() - set(names):
             hint = suggestion(name, names)
             raise InputError(f"{job.where}: the constant {name!r} is not an argument{hint}")
-        params = expect(job.description.get("params", []), list, f"{job.where}: params")
+        params = parse_value(list, job.description.get("params", []), f"{job.where}: params")
         wanted = [argument.name for argument in arguments if not argument.constexpr]
         if len(params) != len(wanted):
             raise InputError(
@@ -108,10 +112,10 @@ class KernelSignature:
     def _param(self, name: str, written: Any, place: Place) -> tuple[Any, Any]:
         """Its type, and its description in the runner's terms."""
         where = f"{self._job.where}: the parameter for {name}"
-        param = dict(expect(expand(written), dict, where))
+        param = dict(parse_value(dict, expand(written), where))
         kind = kind_of(param, where)
         if kind == "struct":
-            members = enumerate(expect(check_keys(param, where, [kind])[kind], list, where))
+            members = enumerate(parse_record(_Tuple, param, where).struct)
             read = [self._param(name, member, (*place, at)) for at, member in members]
             return tuple(one[0] for one in read), [one[1] for one in read]
         if param == {"pointer": "null"}:
@@ -126,7 +130,7 @@ class KernelSignature:
             return f"*{self._element(param, kind, where)}", param
         if kind == "tensor_map":
             for key in {"box"} | (param.keys() & {"shape", "strides"}):
-                expect(param.get(key), list, f"{where}: {key}")
+                parse_value(list, param.get(key), f"{where}: {key}")
             param["box"] = [fixed(size, self._job, f"{name}.box") for size in param["box"]]
             return f"tensordesc<{self._element(param, kind, where)}{param['box']}>", param
         if "multiple_of" in param:
@@ -138,9 +142,9 @@ class KernelSignature:
                 self.guards.append(f"({param[kind]}) % {step} == 0")
         return _SCALAR_TYPES.get(kind, kind), param
 
-    def _specialise(self, name: str, written: Any, value: float) -> None:
+    def _specialise(self, name: str, written: Any, value: object) -> None:
         where = f"{self._job.where}: the parameter for {name}"
-        param = expect(expand(written), dict, where)
+        param = parse_value(dict, expand(written), where)
         kind = kind_of(param, where)
         if kind not in INTEGER_BYTES or type(value) is not int or not self._can_guard(param[kind]):
             raise InputError(

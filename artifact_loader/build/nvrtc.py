@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 from cuda import pathfinder
 from cuda.bindings import nvrtc
 
-from artifact_loader.build.builders.base import Builder, BuildJob, Built
+from artifact_loader.build.compiling import Builder, Built
+from artifact_loader.build.spec import BuildJob, CudaBuild
 from artifact_loader.store.verify import sha256_of
 from kernel_meta.arch import parse_target
 from kernel_meta.errors import BuildError, InputError
-from kernel_meta.userfiles import as_list, check_keys, expect, read_text
+from kernel_meta.userfiles import read_text
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
 _FILE_OPTIONS = ("-I", "--include-path", "-include", "--pre-include")
@@ -50,17 +51,21 @@ class NvrtcBuilder(Builder):
     def __init__(self) -> None:
         self._read: dict[tuple[Path, ...], _Sources] = {}
 
-    def fingerprint(self, job: BuildJob) -> object:
-        check_keys(job.build, f"{job.where}: build", ["cuda"], ["symbol", "options", "include"])
-        return [self._toolchain, self._sources(job).sha256, _options(job), job.text("symbol")]
+    def fingerprint(self, job: BuildJob[CudaBuild]) -> object:
+        return [
+            self._toolchain,
+            self._sources(job).sha256,
+            _options(job),
+            job.fill(job.build.symbol or ""),
+        ]
 
-    def build(self, job: BuildJob) -> Built:
+    def build(self, job: BuildJob[CudaBuild]) -> Built:
         includes = [
             f"--include-path={Path(folder, inner)}"
             for inner in ("", *_RELATIVE_INCLUDES)
             for folder in self._toolkit_includes
         ]
-        options, symbol = _options(job) + includes, job.text("symbol")
+        options, symbol = _options(job) + includes, job.fill(job.build.symbol or "")
         try:
             return _compile(self._sources(job), options, symbol, parse_target(job.arch).ptx)
         except BuildError as error:
@@ -82,20 +87,15 @@ class NvrtcBuilder(Builder):
         ]
         return sha256_of(empty.image + repr(headers).encode())
 
-    def _sources(self, job: BuildJob) -> _Sources:
-        paths = tuple(job.folder / p for p in [str(job.text("cuda")), *_strings(job, "include")])
+    def _sources(self, job: BuildJob[CudaBuild]) -> _Sources:
+        paths = tuple(job.folder / p for p in [job.fill(job.build.cuda), *job.build.include])
         if paths not in self._read:
             self._read[paths] = _read_sources(paths[0], paths[1:])
         return self._read[paths]
 
 
-def _strings(job: BuildJob, key: str) -> list[str]:
-    where = f"{job.where}: each of {key}"
-    return [expect(item, str, where) for item in as_list(job.build.get(key, []))]
-
-
-def _options(job: BuildJob) -> list[str]:
-    given = _strings(job, "options")
+def _options(job: BuildJob[CudaBuild]) -> list[str]:
+    given = job.build.options
     for option in given:
         if option.strip().startswith(_FILE_OPTIONS + _ARCH_OPTIONS):
             raise InputError(f"{job.where}: use `include` or `arch`, not the option {option}")
