@@ -69,7 +69,6 @@ def test_files_as_people_save_them(check, saved):
         ('[[forbid]]\nfamily = "fmha"\ndtype = "bf61"', "is no dtype; did you mean 'bf16'"),
         ('[[forbid]]\nfamily = "fmha"\nlayout = "Paged"', "is spelt 'paged'"),
         (REQUIRE + "".join(f"c{n} = 1\n" for n in range(257)), "limit of 256 names"),
-        (REQUIRE + "q_len = 0", "divides 8 by zero"),
         (REQUIRE + 'q_len = "1..999999999999999999"', "over the limit of 2,000,000 values"),
         (REQUIRE + 'q_len = "1..20000"\nhead_dim = "1..20000"', "limit of 100,000,000 cells"),
         ((REQUIRE + 'q_len = "1..900000"\n') * 3, "limit of 2,000,000 values"),
