@@ -12,16 +12,26 @@ import tomlkit
 from artifact_loader.files import edit
 from artifact_loader.manifest import FORMAT_VERSION, Manifest, read_manifest
 from artifact_loader.transports import is_url, locate, without_secrets
-from kernel_meta.errors import InputError
+from kernel_meta.errors import ArtifactError, InputError
 
 _BOM = "\ufeff"
 _NEW = f"format = {FORMAT_VERSION}\nstores = []\n\n[families]\n"
 
 
-def write_pins(path: str | os.PathLike[str], pins: Mapping[str, str | None], *stores: str) -> bool:
-    """Says whether the file changed. A pin of None removes its family.
+class PinMoved(ArtifactError):
+    """Someone else moved a pin that the new one was built on."""
 
-    `stores` are written only if the manifest names none.
+
+def write_pins(
+    path: str | os.PathLike[str],
+    pins: Mapping[str, str | None],
+    *stores: str,
+    expected: Mapping[str, str | None] | None = None,
+) -> bool:
+    """Says whether the file changed. A pin of None stands for a family that is absent.
+
+    `stores` are written only if the manifest names none. Nothing is written if a family has
+    neither its `expected` pin nor its new one.
     """
     file = Path(path).resolve()
 
@@ -33,6 +43,9 @@ def write_pins(path: str | os.PathLike[str], pins: Mapping[str, str | None], *st
         newline = endings.pop() if len(endings) == 1 else "\n"
         text = re.sub("\r(?!\n)", "\n", before.removeprefix(_BOM).replace(newline, "\n"))
         document, old_pins = tomlkit.parse(text), old.pins if old else {}
+        for name, pin in (expected or {}).items():
+            if old_pins.get(name) not in (pin, pins.get(name, pin)):
+                raise PinMoved(f"the pin of {name} in {path} was moved meanwhile; run this again")
         moved = {name: pin for name, pin in pins.items() if old_pins.get(name) != pin}
         needs_store = any(stores) and not (old and old.stores)
         if old and not moved and not needs_store:
