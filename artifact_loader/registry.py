@@ -10,7 +10,7 @@ from artifact_loader.manifest import Manifest, read_manifest
 from artifact_loader.settings import Settings, read_settings
 from artifact_loader.store.fetcher import Fetcher
 from artifact_loader.transports import open_store
-from kernel_meta.errors import IntegrityError, KernelNotFound, StoreUnavailable, suggestion
+from kernel_meta.errors import KernelNotFound, suggestion
 from kernel_meta.names import parse_digest
 
 
@@ -57,14 +57,5 @@ class Registry(Mapping[str, Family]):
         return Registry, (self.manifest,)
 
     def read(self, sha256: str) -> bytes:
-        """The verified bytes of any blob of a pinned family."""
-        sha256 = parse_digest(sha256, "read")
-        failure: Exception | None = None
-        # Tables that are open come first, and one that cannot be had hides no other.
-        for family in sorted(self._families.values(), key=lambda family: not family.is_open):
-            try:
-                if family.table.blob_number(sha256) is not None:
-                    return self.fetcher.blob(family.pinned, sha256)
-            except (StoreUnavailable, IntegrityError) as error:
-                failure = error
-        raise failure or KernelNotFound(f"no family of {self.manifest.path} has a blob {sha256}")
+        """Returns the verified bytes of any blob of a pinned family."""
+        return self.fetcher.find(self.manifest.pins, parse_digest(sha256, "read"))

@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from artifact_loader.files import replacing
-from artifact_loader.flashinfer.wanted import FILE_BYTES, wanted_file
 from artifact_loader.registry import Registry
 from artifact_loader.settings import parse_switch, read_settings
-from artifact_loader.store.downloads import Downloads
 from artifact_loader.store.layout import blob_name
-from artifact_loader.store.mirrors import Answer, Exhausted, explain
+from artifact_loader.store.mirrors import Answer, explain
+from artifact_loader.store.objects import wanted_file
+from artifact_loader.store.search import Search
 from artifact_loader.transports import open_store
 from artifact_loader.transports.folder import FolderStore
 from kernel_meta.errors import ArtifactError, IntegrityError, KernelNotFound, StoreUnavailable
@@ -24,7 +24,7 @@ _callbacks: list[object] = []
 
 
 class CubinLoader:
-    """Looks in `FLASHINFER_CUBIN_DIR`, our cache, the manifest's stores and then the repository."""
+    """Looks in everything local, then in the manifest's remote stores, then in the repository."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class CubinLoader:
         self._folders = [FolderStore(os.path.abspath(folder))] if folder else []
         self._repositories = [open_store(repository, settings)] if repository else []
         self._registry = None if manifest is None else Registry(manifest, settings)
-        self._downloads = Downloads(self._repositories, settings)
+        self._search = Search(self._repositories, settings)
 
     def get_artifact(self, name: str, sha256: str, session: object = None) -> bytes:
         """Raises an ArtifactError where FlashInfer's gives empty bytes. `session` is not used.
@@ -83,8 +83,10 @@ class CubinLoader:
         # FlashInfer joins some paths with a doubled slash.
         path, sha256 = check_path(name.replace("//", "/")), parse_digest(sha256, name)
         answers: list[Answer] = []
-        with suppress(Exhausted):
-            return self._downloads.read(wanted_file(path, sha256), self._folders, answers)
+        if (
+            data := self._search.read(wanted_file(path, sha256), self._folders, answers)
+        ) is not None:
+            return data
         data = self._fetch(path, sha256, answers)
         for folder in copy_to:
             with suppress(OSError), replacing(folder.path(path), durable=False) as file:
@@ -92,21 +94,24 @@ class CubinLoader:
         return data
 
     def _fetch(self, path: str, sha256: str, answers: list[Answer]) -> bytes:
-        downloads, wanted = self._downloads, wanted_file(path, sha256)
-        if (data := downloads.cache.read_unpacked(sha256, FILE_BYTES)) is not None:
+        search, registry, wanted = self._search, self._registry, wanted_file(path, sha256)
+        data = search.cache.read_unpacked(sha256, wanted.limit_bytes)
+        if data is None and registry is not None:
+            data = registry.fetcher.find_local(registry.manifest.pins, sha256)
+        if data is None:
+            data = search.read(wanted, [s for s in self._repositories if s.is_local], answers)
+        if data is not None:
             return data
         remarks = []
-        if self._registry is not None:
+        if registry is not None:
             try:
-                return self._registry.read(sha256)
+                return registry.read(sha256)
             except (KernelNotFound, StoreUnavailable, IntegrityError) as error:
                 if not self._repositories:
                     raise type(error)(f"cannot get {path}: {error}") from None
                 remarks.append(str(error))
-        with suppress(Exhausted):
-            return downloads.read(wanted, [s for s in self._repositories if s.is_local], answers)
-        with suppress(Exhausted):
-            return downloads.download(wanted, downloads.remote, answers, blob_name(sha256))
+        if (data := search.get(wanted, search.remote, answers, blob_name(sha256))) is not None:
+            return data
         if self._why_offline:
             remarks.append(f"{self._why_offline} is set, so nothing was downloaded.")
         elif not self._repositories:

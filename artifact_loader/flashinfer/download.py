@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from artifact_loader.flashinfer.wanted import wanted_file
 from artifact_loader.parallel import map_in_threads
 from artifact_loader.settings import Settings
-from artifact_loader.store.downloads import Downloads
-from artifact_loader.store.mirrors import Answer, Exhausted, explain
+from artifact_loader.store.mirrors import Answer, explain
+from artifact_loader.store.objects import wanted_file
+from artifact_loader.store.search import Search
 from artifact_loader.transports import open_store
 from artifact_loader.transports.base import Missing
 from kernel_meta.errors import StoreUnavailable
@@ -27,7 +27,7 @@ _CONNECTIONS = 16
 def downloaded(
     url: str, pins: Pins, settings: Settings, families: Collection[str], headers_only: bool
 ) -> Iterator[Path]:
-    """A temporary folder with the pinned files that the server has. It never asks for a listing.
+    """Yields a temporary folder with the pinned files that the server has. It needs no listing.
 
     An import reads each file several times, so it works from this copy.
     """
@@ -37,14 +37,12 @@ def downloaded(
     os.makedirs(settings.cache, exist_ok=True)
     # Not in the system's temporary folder, which is often memory.
     with tempfile.TemporaryDirectory(prefix=".import-", dir=settings.cache) as folder:
-        downloads = Downloads([], settings._replace(cache=folder))
+        search = Search([], settings._replace(cache=folder))
 
         def fetch(file: tuple[str, str]) -> None:
             answers: list[Answer] = []
-            with suppress(Exhausted):
-                downloads.download(wanted_file(*file), [store], answers)
-                return
-            if not isinstance(answers[-1].error, Missing):
+            found = search.download(wanted_file(*file), [store], answers)
+            if found is None and not isinstance(answers[-1].error, Missing):
                 raise explain(file[0], answers)
 
         files: dict[str, str] = {}

@@ -8,7 +8,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import quote
 
-from artifact_loader.transports.flashinfer import paths_by_hash
+from artifact_loader.registry import Registry
+from artifact_loader.store.layout import paths_by_hash
+from artifact_loader.store.mirrors import Answer, explain
+from kernel_meta.caching import cached_property
 from kernel_meta.errors import InputError
 from kernel_meta.model import Blob
 from kernel_meta.table import Table
@@ -55,6 +58,29 @@ class Layout:
             self._children[folder].add(name)
             folder, parent = posixpath.split(folder)
             name = f"{parent}/"
+
+
+class Mirror:
+    """Answers with the files and listings of a manifest's families."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return Layout(family.table for family in self._registry.values())
+
+    def find(self, url_path: str) -> bytes | Listing | None:
+        found = self._layout.find(url_path)
+        if not isinstance(found, File):
+            return found
+        search, pinned = self._registry.fetcher.search, self._registry[found.family].pinned
+        answers: list[Answer] = []
+        # A client that downloads everything would otherwise fill the cache with unpacked copies.
+        data = search.blob(*pinned, found.blob, answers, keep_unpacked=False)
+        if data is None:
+            raise explain(url_path, answers)
+        return data
 
 
 def _page(folder: str, names: Iterable[str]) -> bytes:

@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 from artifact_loader.manifest import read_manifest
 from artifact_loader.manifest.writer import write_pins
-from artifact_loader.publish.packing import ZSTD_LEVELS, write_blocks
-from artifact_loader.publish.reuse import reusable_blocks
+from artifact_loader.publish.packing import ZSTD_LEVELS, reusable_blocks, write_blocks
 from artifact_loader.settings import read_settings
+from artifact_loader.store.blocks import pack_frame
 from artifact_loader.store.destination import Destination, open_destination
-from artifact_loader.store.fetcher import wanted_table
-from artifact_loader.store.frames import pack_frame
 from artifact_loader.store.index import Index
 from artifact_loader.store.layout import table_name
+from artifact_loader.store.objects import wanted_table
 from artifact_loader.store.verify import sha256_of, verified
 from kernel_meta.errors import InputError, IntegrityError
 from kernel_meta.model import Draft
@@ -31,7 +30,7 @@ class Published(NamedTuple):
     blobs: int
     blob_bytes: int
     stored_bytes: int
-    """Of the blocks that hold the blobs, new and reused."""
+    """This counts the blocks that hold the blobs, new and reused."""
     new_bytes: int
     absent: tuple[str, ...]
 

@@ -19,8 +19,8 @@ SKETCH_BYTES = 256
 BLOCK_BYTES = 4 * limits.MIB
 # Strangers save only requests, not bytes, so they share smaller blocks.
 _STRANGERS_BLOCK_BYTES = 1 * limits.MIB
-_MOST_MEMBERS = 256
-_LEAST_ALIKE = SKETCH_BYTES // 16
+_MAX_MEMBERS = 256
+_MIN_ALIKE = SKETCH_BYTES // 16
 _SORTS = 32
 _NEIGHBOURS = (1, 2, 5)
 
@@ -35,7 +35,7 @@ def sketch(data: bytes) -> Sketch:
 
 
 def group_similar(sketches: Sequence[Sketch], sizes: Sequence[int]) -> list[list[int]]:
-    """Blocks, as places in the arguments. The same arguments give the same blocks."""
+    """Returns blocks as places in the arguments. The same arguments give the same blocks."""
     if not sketches:
         return []
     matrix = np.array(sketches)
@@ -46,7 +46,7 @@ def group_similar(sketches: Sequence[Sketch], sizes: Sequence[int]) -> list[list
         if (
             keep == other
             or group_bytes[keep] + group_bytes[other] > limit_bytes
-            or len(groups[keep]) + len(groups[other]) > _MOST_MEMBERS
+            or len(groups[keep]) + len(groups[other]) > _MAX_MEMBERS
         ):
             return False
         for blob in groups[other]:
@@ -72,7 +72,7 @@ def group_similar(sketches: Sequence[Sketch], sizes: Sequence[int]) -> list[list
 
 
 def _pairs_most_alike_first(matrix: Sketch) -> NDArray[np.int64]:
-    """Each as `first * count + second`. Sorting brings near-copies together in n log n time."""
+    """A pair is `first * count + second`. Sorting brings near-copies together in n log n time."""
     count = len(matrix)
     ranked = np.empty(0, np.int64)
     for turn in range(0, SKETCH_BYTES, SKETCH_BYTES // _SORTS):
@@ -83,7 +83,7 @@ def _pairs_most_alike_first(matrix: Sketch) -> NDArray[np.int64]:
             alike = _alike(ordered[step:], ordered[:-step])
             left, right = order[step:], order[:-step]
             pair = np.minimum(left, right) * count + np.maximum(left, right)
-            found.append(((SKETCH_BYTES - alike) * count**2 + pair)[alike >= _LEAST_ALIKE])
+            found.append(((SKETCH_BYTES - alike) * count**2 + pair)[alike >= _MIN_ALIKE])
         # Not np.unique: it hashes, which takes four times as long and as much memory.
         ranked = np.sort(np.concatenate(found))
         ranked = ranked[np.diff(ranked, prepend=-1) != 0]
@@ -91,14 +91,15 @@ def _pairs_most_alike_first(matrix: Sketch) -> NDArray[np.int64]:
 
 
 def _alike(left: Sketch, right: Sketch) -> NDArray[np.int64]:
-    """In how many places each pair of sketches agrees."""
-    words = (left == right).view(np.uint64)
-    counts: NDArray[np.int64] = np.bitwise_count(words).sum(axis=-1, dtype=np.int64)
+    """Counts in how many places each pair of sketches agrees."""
+    # Adding the words adds their eight bytes side by side, and no byte passes 32.
+    sums = (left == right).view(np.uint64).sum(axis=-1, keepdims=True)
+    counts: NDArray[np.int64] = sums.view(np.uint8).sum(axis=-1, dtype=np.int64)
     return counts
 
 
 def _chained(matrix: Sketch, group: list[int]) -> list[int]:
-    """Each blob behind its closest match, where zstd finds and codes it most cheaply."""
+    """Puts each blob behind its closest match, where zstd finds and codes it most cheaply."""
     chain, rest = group[:1], group[1:]
     while rest:
         alike = _alike(matrix[rest], matrix[chain[-1]])

@@ -1,4 +1,7 @@
-"""A block is a few similar blobs in one zstd frame, behind a list of their hashes and sizes."""
+"""The packed formats. A table or an index is one zstd frame that states its size.
+
+A block is a few similar blobs in one such frame, behind a list of their hashes and sizes.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,6 @@ from typing import Any
 
 import zstandard
 
-from artifact_loader.store.frames import pack_frame
 from artifact_loader.store.verify import corrupt, verified
 from artifact_loader.transports.base import Readable
 from kernel_meta import limits
@@ -25,6 +27,25 @@ _PIECE_BYTES = 1 << 16
 PACK_LEVEL = 9
 
 
+def pack_frame(data: bytes, level: int = PACK_LEVEL) -> bytes:
+    parameters = zstandard.ZstdCompressionParameters.from_level(
+        level, source_size=len(data), window_log=24, write_checksum=1
+    )
+    return zstandard.ZstdCompressor(compression_params=parameters).compress(data)
+
+
+def read_frame(source: Readable, limit_bytes: int) -> bytes:
+    packed = bytearray()
+    while len(packed) <= limit_bytes and (chunk := source.read(1 << 20)):
+        packed += chunk
+    try:
+        if not 0 <= zstandard.frame_content_size(packed) <= limit_bytes:
+            raise zstandard.ZstdError(f"it does not unpack within {limit_bytes} bytes")
+        return zstandard.ZstdDecompressor().decompress(packed, allow_extra_data=False)
+    except zstandard.ZstdError as error:
+        raise corrupt(bytes(packed[:1024]), str(error)) from None
+
+
 def pack_block(blobs: Mapping[str, bytes], level: int) -> bytes:
     members = b"".join(_MEMBER.pack(bytes.fromhex(sha), len(data)) for sha, data in blobs.items())
     head = _HEAD.pack(_SKIPPABLE_MAGIC, len(members))
@@ -32,7 +53,7 @@ def pack_block(blobs: Mapping[str, bytes], level: int) -> bytes:
 
 
 def read_members(block: Readable) -> list[Blob]:
-    """The blobs that a block claims to hold, in order."""
+    """Returns the blobs that a block claims to hold, in order."""
     head = block.read(_HEAD.size)
     magic, length = _HEAD.unpack(head.ljust(_HEAD.size, b"\0"))
     if magic != _SKIPPABLE_MAGIC:
@@ -48,7 +69,7 @@ def read_members(block: Readable) -> list[Blob]:
 
 
 def read_blob(block: Readable, blob: Blob) -> bytes:
-    """Verified bytes. Only the part of the block up to them is unpacked."""
+    """Returns verified bytes. Only the part of the block up to them is unpacked."""
     offset = 0
     for member in read_members(block):
         if (member.sha256, member.size) == (blob.sha256, blob.size):
@@ -60,7 +81,7 @@ def read_blob(block: Readable, blob: Blob) -> bytes:
 
 
 def read_blobs(block: Readable) -> Iterator[tuple[Blob, bytes]]:
-    """Every blob of a block, each verified against the hash that the block lists for it."""
+    """Yields every blob of a block, each verified against the hash that the block lists for it."""
     members: Sequence[Blob] = read_members(block)
     with _unpacking(block) as stream:
         for member in members:
@@ -68,7 +89,7 @@ def read_blobs(block: Readable) -> Iterator[tuple[Blob, bytes]]:
 
 
 def check_blobs(block: Readable) -> list[Blob]:
-    """As `read_blobs`, but with only a piece of a blob in memory at a time."""
+    """Checks as `read_blobs` does, but keeps only a piece of a blob in memory at a time."""
     members = read_members(block)
     with _unpacking(block) as stream:
         for member in members:

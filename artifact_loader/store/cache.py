@@ -20,7 +20,7 @@ class Cache(FolderStore):
         self._patience_seconds = settings.timeout_seconds
 
     def read_unpacked(self, sha256: str, limit_bytes: int) -> bytes | None:
-        """Verified bytes of something that was used before, or None if it must be unpacked."""
+        """Returns verified bytes of what was used before, or None if it must be unpacked."""
         try:
             with open(self.path(blob_name(sha256)), "rb", buffering=0) as file:
                 if file.seek(0, 2) > limit_bytes:
@@ -32,13 +32,13 @@ class Cache(FolderStore):
         return data if sha256_of(data) == sha256 else None
 
     def keep_unpacked(self, sha256: str, data: bytes) -> None:
-        """Only saves unpacking next time, so a full or read-only cache is no error."""
+        """This only saves unpacking next time, so a full or read-only cache is no error."""
         with suppress(OSError), replacing(self.path(blob_name(sha256)), durable=False) as file:
             file.write(data)
 
     @contextmanager
     def staging(self, name: str) -> Iterator[BinaryIO]:
-        """A temporary file that becomes the object if the block succeeds."""
+        """Yields a temporary file that becomes the object if the block succeeds."""
         try:
             with replacing(self.path(name)) as file:
                 yield file

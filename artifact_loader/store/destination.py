@@ -1,15 +1,15 @@
-"""A store that is being filled. Each step is retried as a download is, and names what failed."""
+"""A store that is being changed. Each step is retried as a download is, and names what failed."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TypeVar
 
 from artifact_loader.settings import Settings
-from artifact_loader.store.downloads import Wanted, read_whole
-from artifact_loader.store.index import Index
-from artifact_loader.store.indexes import merge_index
+from artifact_loader.store.index import Index, merge_index
 from artifact_loader.store.layout import digests_in, index_name
-from artifact_loader.store.mirrors import Mirrors
+from artifact_loader.store.mirrors import Answer, Mirrors
+from artifact_loader.store.objects import Wanted, read_object
 from artifact_loader.transports import open_store
 from artifact_loader.transports.base import Missing, Store
 from kernel_meta.errors import IntegrityError, StoreUnavailable
@@ -20,22 +20,32 @@ T = TypeVar("T")
 class Destination:
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._insist = Mirrors().insist
+        self._mirrors = Mirrors()
+
+    def read(self, wanted: Wanted[T]) -> T:
+        return self._retry("read", wanted.name, lambda: read_object(self.store, wanted))
 
     def read_if_intact(self, wanted: Wanted[T]) -> T | None:
         try:
-            return self._insist(self.store, wanted.name, "read", lambda s: read_whole(s, wanted))
+            return self.read(wanted)
         except (Missing, IntegrityError):
             return None
 
     def digests(self, folder: str) -> list[str]:
-        return self._insist(self.store, folder, "list", lambda store: digests_in(store, folder))
+        return self._retry("list", folder, lambda: digests_in(self.store, folder))
 
     def write(self, name: str, data: bytes) -> None:
-        self._insist(self.store, name, "write", lambda store: store.write(name, data))
+        self._retry("write", name, lambda: self.store.write(name, data))
 
     def merge_index(self, pin: str, index: Index) -> None:
-        self._insist(self.store, index_name(pin), "write", lambda s: merge_index(s, pin, index))
+        self._retry("write", index_name(pin), lambda: merge_index(self.store, pin, index))
+
+    def _retry(self, verb: str, name: str, step: Callable[[], T]) -> T:
+        answers: list[Answer] = []
+        if done := self._mirrors.ask([self.store], name, lambda _: [step()], answers):
+            return done[0]
+        error = answers[-1].error
+        raise type(error)(f"cannot {verb} {name} at {self.store.location}: {error}")
 
 
 def open_destination(location: str, settings: Settings) -> Destination:
@@ -43,7 +53,7 @@ def open_destination(location: str, settings: Settings) -> Destination:
 
 
 def open_reachable(location: str, settings: Settings) -> Store:
-    """A store that was named for one job, and so cannot be passed over when offline."""
+    """Opens a store that was named for one job, and so cannot be passed over when offline."""
     store = open_store(location, settings)
     if settings.offline and not store.is_local:
         raise StoreUnavailable(f"cannot reach {store.location}: ARTIFACT_LOADER_OFFLINE is set")

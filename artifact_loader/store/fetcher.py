@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from artifact_loader.settings import Settings
-from artifact_loader.store.downloads import Downloads, Wanted
-from artifact_loader.store.layout import blob_name, block_name, table_name
-from artifact_loader.store.mirrors import Answer, Exhausted, explain, trace
-from artifact_loader.store.verify import verified
-from artifact_loader.transports.base import Readable, Store
+from artifact_loader.store.cache import Cache
+from artifact_loader.store.mirrors import Answer, explain, trace
+from artifact_loader.transports.base import Store
 from kernel_meta import limits
 from kernel_meta.caching import cached_property
-from kernel_meta.errors import ArtifactError, FormatError, StoreUnavailable
-from kernel_meta.model import Blob
+from kernel_meta.errors import (
+    ArtifactError,
+    FormatError,
+    IntegrityError,
+    KernelNotFound,
+    StoreUnavailable,
+)
 from kernel_meta.table import Table
 
 if TYPE_CHECKING:
-    from artifact_loader.store.index import BlockRef
-    from artifact_loader.store.indexes import Indexes
-    from artifact_loader.store.inventory import Block, Inventory
+    from artifact_loader.store.index import Index
+    from artifact_loader.store.objects import Wanted
+    from artifact_loader.store.search import Search
 
 
 class Pinned(NamedTuple):
@@ -30,147 +32,106 @@ class Pinned(NamedTuple):
 
 
 class Fetcher:
-    """What only a cold or packed read needs is imported then, to keep warm starts short."""
+    """What was used before lies unpacked in the cache. Only a miss there starts the search."""
 
-    def __init__(
-        self,
-        stores: Sequence[Store],
-        settings: Settings,
-        manifest_path: str,
-        keeps_unpacked: bool = True,
-    ) -> None:
-        self._keeps_unpacked = keeps_unpacked
-        self.downloads = Downloads(stores, settings)
-        self.cache = self.downloads.cache
+    def __init__(self, stores: Sequence[Store], settings: Settings, manifest_path: str) -> None:
+        self.cache = Cache(settings)
+        self._stores = stores
         self._settings = settings
         self._manifest_path = manifest_path
+        self._tables: dict[tuple[str, str], Pinned] = {}
         self._recorded: set[str] = set()
 
+    @cached_property
+    def search(self) -> Search:
+        from artifact_loader.store.search import Search
+
+        return Search(self._stores, self._settings)
+
+    @property
+    def downloads(self) -> Fetcher:
+        return self
+
+    def get(self, wanted: Wanted[Index], answers: list[Answer]) -> Index | None:
+        return self.search.read(wanted, self.search.local + self.search.remote, answers)
+
     def table(self, family: str, pin: str) -> Pinned:
-        data = self.cache.read_unpacked(pin, limits.TABLE_BYTES)
-        if data is None:
-            answers: list[Answer] = []
-            try:
-                data = self.downloads.get(wanted_table(pin), answers)
-            except Exhausted:
-                raise self._failure(f"the table of {family}", answers, family) from None
-            self.cache.keep_unpacked(pin, data)
-        return Pinned(pin, open_table(data, family, self._manifest_path))
+        answers: list[Answer] = []
+        if pinned := self._table(family, pin, answers, remote=True):
+            return pinned
+        raise self._failure(f"the table of {family}", answers, family)
 
     def blob(self, pinned: Pinned, sha256: str) -> bytes:
-        if self._settings.usage_log and sha256 not in self._recorded:
-            from artifact_loader.store.usage import record_use
-
-            record_use(self._settings.usage_log, pinned.table.name, sha256)
-            self._recorded.add(sha256)
-        data = self.cache.read_unpacked(sha256, limits.BLOB_BYTES)
-        if data is not None:
-            trace("blob %s: unpacked in %s", sha256, self.cache.location)
+        answers: list[Answer] = []
+        if (data := self._blob(pinned, sha256, answers, remote=True)) is not None:
             return data
-        trace("blob %s of %s: looking in the stores", sha256, pinned.table.name)
         family, blob = pinned.table.name, pinned.table.blob(sha256)
         if blob is None:
             raise StoreUnavailable(
                 f"{family} lists {sha256 or 'this kernel'} but was published without its file"
             )
-        answers: list[Answer] = []
-        for source in (
-            self._from_local_stores,
-            self._from_other_releases,
-            self._from_mirrors,
-            self._from_plain_mirrors,
-            self._from_unlisted_cached_blocks,
-        ):
-            with suppress(Exhausted):
-                return source(pinned, blob, answers)
         raise self._failure(f"blob {sha256} of {family}", answers, family, blob.arch)
 
     def is_local(self, pinned: Pinned, sha256: str) -> bool:
-        """Whether a file that should hold the blob is at hand. It is not hashed."""
+        """Says whether a local file should hold the blob. The file is not hashed."""
+        need = (*pinned, frozenset([sha256]))
+        return pinned.table.blob(sha256) is not None and bool(self.search.held([need]))
+
+    def find_local(self, pins: Mapping[str, str], sha256: str) -> bytes | None:
+        """Returns a blob of any of these families, if that takes no remote store."""
+        for family, pin in self._open_first(pins):
+            pinned = self._table(family, pin, [], remote=False)
+            is_listed = pinned and pinned.table.blob_number(sha256) is not None
+            if pinned and is_listed and (data := self._blob(pinned, sha256, [], False)) is not None:
+                return data
+        return None
+
+    def find(self, pins: Mapping[str, str], sha256: str) -> bytes:
+        """Returns a blob of any of these families. A table that cannot be had hides no other."""
+        if (data := self.find_local(pins, sha256)) is not None:
+            return data
+        failure = None
+        for family, pin in self._open_first(pins):
+            try:
+                if (pinned := self.table(family, pin)).table.blob_number(sha256) is not None:
+                    return self.blob(pinned, sha256)
+            except (StoreUnavailable, IntegrityError) as error:
+                failure = error
+        raise failure or KernelNotFound(f"no family of {self._manifest_path} has a blob {sha256}")
+
+    def _open_first(self, pins: Mapping[str, str]) -> list[tuple[str, str]]:
+        return sorted(pins.items(), key=lambda item: item not in self._tables)
+
+    def _table(self, family: str, pin: str, answers: list[Answer], remote: bool) -> Pinned | None:
+        if (family, pin) not in self._tables:
+            data = self.cache.read_unpacked(pin, limits.TABLE_BYTES)
+            if data is None:
+                if not (found := self.search.table(pin, answers, remote)):
+                    return None
+                data = found.data
+                self.cache.keep_unpacked(pin, data)
+            self._tables[family, pin] = Pinned(pin, open_table(data, family, self._manifest_path))
+        return self._tables[family, pin]
+
+    def _blob(
+        self, pinned: Pinned, sha256: str, answers: list[Answer], remote: bool
+    ) -> bytes | None:
+        if self._settings.usage_log and sha256 not in self._recorded:
+            from artifact_loader.store.usage import record_use
+
+            record_use(self._settings.usage_log, pinned.table.name, sha256)
+            self._recorded.add(sha256)
+        if (data := self.cache.read_unpacked(sha256, limits.BLOB_BYTES)) is not None:
+            trace("blob %s: unpacked in %s", sha256, self.cache.location)
+            return data
+        trace("blob %s of %s: looking in the stores", sha256, pinned.table.name)
         blob = pinned.table.blob(sha256)
-        if blob is None:
-            return False
-        blocks = [block_name(block.sha256) for block in self._known_blocks(pinned, blob, [])]
-        return any(
-            store.has(name)
-            for store in self.downloads.local
-            for name in [*self._plain_names(store, pinned, blob), *blocks]
-        ) or any(one.holding(sha256, lists_again=False) for one in self._inventories)
-
-    @cached_property
-    def indexes(self) -> Indexes:
-        from artifact_loader.store.indexes import Indexes
-
-        return Indexes(self.downloads)
-
-    @cached_property
-    def _inventories(self) -> list[Inventory]:
-        """The cache's comes first."""
-        from artifact_loader.store.inventory import Inventory
-
-        return list(map(Inventory, self.downloads.local))
-
-    def _from_local_stores(self, pinned: Pinned, blob: Blob, answers: list[Answer]) -> bytes:
-        for block in self._known_blocks(pinned, blob, answers):
-            with suppress(Exhausted):
-                wanted = _wanted_from_block(block, blob)
-                return self._keep(blob, self.downloads.read(wanted, self.downloads.local, answers))
-        for store in self.downloads.local:
-            for name in self._plain_names(store, pinned, blob):
-                if store.has(name):
-                    with suppress(Exhausted):
-                        return self.downloads.read(wanted_plain(name, blob), [store], answers)
-        raise Exhausted
-
-    def _from_other_releases(self, pinned: Pinned, blob: Blob, answers: list[Answer]) -> bytes:
-        return self._search(self._inventories[1:], blob, answers)
-
-    def _from_unlisted_cached_blocks(self, _: Pinned, blob: Blob, answers: list[Answer]) -> bytes:
-        """Last, since a mirror's index names the cached blocks too unless it is packed anew."""
-        return self._search(self._inventories[:1], blob, answers)
-
-    def _search(self, inventories: list[Inventory], blob: Blob, answers: list[Answer]) -> bytes:
-        for inventory in inventories:
-            for block in inventory.holding(blob.sha256):
-                with suppress(Exhausted):
-                    wanted = _wanted_from_block(block, blob)
-                    return self._keep(blob, self.downloads.read(wanted, [inventory.store], answers))
-        raise Exhausted
-
-    def _from_mirrors(self, pinned: Pinned, blob: Blob, answers: list[Answer]) -> bytes:
-        remote = [s for s in self.downloads.remote if not s.plain_names(pinned.table, blob.sha256)]
-        number = pinned.table.blob_number(blob.sha256) or 0
-        for block in self.indexes.candidates(pinned.pin, number, remote, answers):
-            with suppress(Exhausted):
-                wanted = _wanted_from_block(block, blob)
-                return self._keep(blob, self.downloads.download(wanted, remote, answers))
-        raise Exhausted
-
-    def _from_plain_mirrors(self, pinned: Pinned, blob: Blob, answers: list[Answer]) -> bytes:
-        for store in self.downloads.remote:
-            for name in store.plain_names(pinned.table, blob.sha256):
-                with suppress(Exhausted):
-                    wanted = wanted_plain(name, blob)
-                    return self.downloads.download(wanted, [store], answers, blob_name(blob.sha256))
-        raise Exhausted
-
-    def _known_blocks(self, pinned: Pinned, blob: Blob, answers: list[Answer]) -> list[BlockRef]:
-        number = pinned.table.blob_number(blob.sha256) or 0
-        return self.indexes.local(pinned.pin, answers).blocks_for(number)
-
-    @staticmethod
-    def _plain_names(store: Store, pinned: Pinned, blob: Blob) -> list[str]:
-        return [blob_name(blob.sha256), *store.plain_names(pinned.table, blob.sha256)]
-
-    def _keep(self, blob: Blob, data: bytes) -> bytes:
-        if self._keeps_unpacked:
-            self.cache.keep_unpacked(blob.sha256, data)
-        return data
+        return None if blob is None else self.search.blob(*pinned, blob, answers, remote)
 
     def _failure(
         self, item: str, answers: Sequence[Answer], family: str, arch: str = ""
     ) -> ArtifactError:
-        if self.downloads.remote:
+        if self.search.remote:
             return explain(item, answers)
 
         import shlex
@@ -192,34 +153,3 @@ def open_table(data: bytes, family: str, manifest_path: str) -> Table:
     if table.name != family:
         raise FormatError(f"{manifest_path} pins the table of {table.name} as {family}")
     return table
-
-
-def wanted_table(pin: str) -> Wanted[bytes]:
-    from artifact_loader.store.frames import read_frame
-
-    def accept(source: Readable) -> bytes:
-        return verified(read_frame(source, limits.TABLE_BYTES), pin)
-
-    return Wanted(table_name(pin), limits.TABLE_BYTES, accept)
-
-
-def wanted_unpacked_table(pin: str) -> Wanted[bytes]:
-    def accept(source: Readable) -> bytes:
-        return verified(b"".join(iter(lambda: source.read(limits.MIB), b"")), pin)
-
-    return Wanted(blob_name(pin), limits.TABLE_BYTES, accept)
-
-
-def _wanted_from_block(block: BlockRef | Block, blob: Blob) -> Wanted[bytes]:
-    from artifact_loader.store.blocks import read_blob
-
-    # The index is not trusted, so the table's own figure caps what it can make us download.
-    size = min(block.size, blob.size + limits.SHARED_BLOCK_BYTES)
-    return Wanted(block_name(block.sha256), size, lambda file: read_blob(file, blob), block.sha256)
-
-
-def wanted_plain(name: str, blob: Blob) -> Wanted[bytes]:
-    def accept(source: Readable) -> bytes:
-        return verified(source.read(blob.size + 1), blob.sha256)
-
-    return Wanted(name, blob.size, accept, blob.sha256)

@@ -1,27 +1,44 @@
-"""An index says which blocks hold a table's blobs. It is a hint: no pin covers it."""
+"""Says which blocks hold which blobs, by a store's index or by the heads of the blocks themselves.
+
+Both are hints: no pin covers them.
+"""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+import math
+import time
+from collections.abc import Iterable, Sequence, Set
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from artifact_loader.store.frames import pack_frame, read_frame
-from artifact_loader.transports.base import Readable
+from artifact_loader.store.blocks import pack_frame, read_frame, read_members
+from artifact_loader.store.layout import BLOCKS, block_name, digests_in, index_name
+from artifact_loader.store.objects import Wanted, read_object
+from artifact_loader.transports.base import Missing, Readable, Store, StoreFailure
 from kernel_meta import limits
 from kernel_meta.caching import cached_property
 from kernel_meta.errors import InputError, IntegrityError
 from kernel_meta.names import parse_digest
+from kernel_meta.table import Table
 
-_MOST_BLOCKS_FOR_A_BLOB = 8
+MAX_BLOCKS_FOR_A_BLOB = 8
+
+
+class Block(NamedTuple):
+    sha256: str
+    size: int
+    """This is the size as stored."""
+    blobs: tuple[str, ...]
+    """These are the hashes of blobs that it is said to hold."""
 
 
 class BlockRef(NamedTuple):
+    """A block as an index lists it, with its blobs by `Table.blob_number`."""
+
     sha256: str
     size: int
-    """Packed."""
     blobs: tuple[int, ...]
-    """By `Table.blob_number`. A block from an older release may hold others too."""
 
 
 class Index:
@@ -30,15 +47,31 @@ class Index:
         self.blocks = tuple(blocks)
 
     def blocks_for(self, blob_number: int) -> list[BlockRef]:
-        """Best first. There are several once the indexes of differently packed stores merge."""
-        return self._by_blob.get(blob_number, [])[:_MOST_BLOCKS_FOR_A_BLOB]
+        """The best comes first. There are several once differently packed stores have merged."""
+        return self._by_blob.get(blob_number, [])[:MAX_BLOCKS_FOR_A_BLOB]
+
+    def blocks_with(self, blobs: Set[str], table: Table) -> list[Block]:
+        """Returns the blocks that hold any of these blobs of the index's table."""
+        if len(blobs) == 1:
+            # A lazy read must not pay for decoding all of the table's hashes.
+            (number,) = map(table.blob_number, blobs)
+            found = [(block, tuple(blobs)) for block in self.blocks_for(number or 0)]
+        else:
+            digests, count = table.digests, len(table.digests)
+            found = [(b, tuple(digests[n] for n in b.blobs if n < count)) for b in self.blocks]
+        return [
+            Block(block.sha256, _capped_size(block, table), held)
+            for block, held in found
+            if not blobs.isdisjoint(held)
+        ]
 
     def knows(self, other: Index) -> bool:
         return set(other.blocks) <= set(self.blocks)
 
-    def merged_over(self, older: Index | None) -> Index:
-        """Keeps what `older` knows, since its blocks may be the ones at hand."""
-        return Index(self.family, dict.fromkeys(self.blocks + (older.blocks if older else ())))
+    def merged_over(self, *older: Index | None) -> Index:
+        """Keeps what the older ones know, since their blocks may be the local ones."""
+        blocks = (block for index in (self, *older) if index for block in index.blocks)
+        return Index(self.family, dict.fromkeys(blocks))
 
     def encode(self) -> bytes:
         document = {"family": self.family, "blocks": self.blocks}
@@ -53,6 +86,53 @@ class Index:
         return by_blob
 
 
+class Inventory:
+    """Lists a local store. Listing it again reads only the heads of the blocks that are new."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._blocks: dict[str, Block] = {}
+        self._by_blob: dict[str, tuple[Block, ...]] = {}
+        self._listed_at = -math.inf
+
+    def blocks(self) -> list[Block]:
+        found = list(filter(None, map(self._block, digests_in(self._store, BLOCKS))))
+        self._listed_at = time.monotonic()
+        return found
+
+    def holding(self, blobs: Set[str], age_seconds: float) -> list[Block]:
+        """Uses the last listing if it is no older than this, so a block may be gone."""
+        if time.monotonic() - self._listed_at >= age_seconds:
+            self.blocks()
+        found = {b.sha256: b for blob in self._by_blob.keys() & blobs for b in self._by_blob[blob]}
+        return sorted(found.values())
+
+    def _block(self, sha256: str) -> Block | None:
+        if sha256 not in self._blocks:
+            name = block_name(sha256)
+            with suppress(StoreFailure, IntegrityError), self._store.open(name) as source:
+                blobs = tuple(member.sha256 for member in read_members(source))
+                alone = (Block(sha256, self._store.size(name), blobs),)
+                for blob in blobs:
+                    self._by_blob[blob] = self._by_blob.get(blob, ()) + alone
+                self._blocks[sha256] = alone[0]
+        return self._blocks.get(sha256)
+
+
+def index_of(blocks: Iterable[Block], table: Table) -> Index:
+    numbers = {sha256: number for number, sha256 in enumerate(table.digests)}
+    listed = {
+        BlockRef(block.sha256, block.size, tuple(sorted(numbers[blob] for blob in held)))
+        for block in blocks
+        if (held := numbers.keys() & block.blobs)
+    }
+    return Index(table.name, sorted(listed))
+
+
+def wanted_index(pin: str) -> Wanted[Index]:
+    return Wanted(index_name(pin), limits.INDEX_BYTES, read_index)
+
+
 def read_index(source: Readable) -> Index:
     try:
         document = json.loads(read_frame(source, limits.INDEX_BYTES))
@@ -61,7 +141,28 @@ def read_index(source: Readable) -> Index:
         raise IntegrityError("corrupt: it is not an index") from None
 
 
+def merge_index(store: Store, pin: str, index: Index) -> None:
+    """Tries once to add to a store's index. It writes nothing if there is nothing to add."""
+
+    def read(name: str) -> Index | None:
+        with suppress(Missing, IntegrityError):
+            return read_object(store, wanted_index(pin)._replace(name=name))
+        return None
+
+    def merged(drafts: Sequence[str] = ()) -> bytes | None:
+        held, whole = read(index_name(pin)), index.merged_over(*map(read, drafts))
+        return None if held and held.knows(whole) else whole.merged_over(held).encode()
+
+    store.update(index_name(pin), merged)
+
+
 def _block(sha256: Any, size: Any, blobs: Any) -> BlockRef:
     if {type(size), *map(type, blobs)} != {int} or min(size, *blobs) < 0:
         raise ValueError
     return BlockRef(parse_digest(str(sha256), "block"), size, tuple(blobs))
+
+
+def _capped_size(block: BlockRef, table: Table) -> int:
+    """The table's own figure caps what an index can make us download."""
+    first = table.blob_at(min(block.blobs))
+    return min(block.size, (first.size if first else 0) + limits.SHARED_BLOCK_BYTES)

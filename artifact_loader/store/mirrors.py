@@ -20,7 +20,7 @@ _LONGEST_PAUSE_SECONDS = 1.0
 _RETRY_DEADLINE_SECONDS = 60.0
 _AVOID_SECONDS = 60.0
 _OBJECTS_BEFORE_GIVING_UP = 3
-_MOST_ANSWERS_SHOWN = 30
+_MAX_ANSWERS_SHOWN = 30
 
 
 class Answer(NamedTuple):
@@ -30,11 +30,11 @@ class Answer(NamedTuple):
 
 
 class Exhausted(Exception):
-    """No store gave a good answer. `explain` turns the answers into an error for users."""
+    """Unused."""
 
 
 def trace(message: str, *values: object) -> None:
-    """A debug message. Nobody can be listening unless `logging` is loaded, which is slow."""
+    """Logs for debugging. Nobody can be listening unless `logging` is loaded, which is slow."""
     if "logging" in sys.modules:
         import logging
 
@@ -43,8 +43,8 @@ def trace(message: str, *values: object) -> None:
 
 def explain(item: str, answers: Sequence[Answer], advice: str = "") -> ArtifactError:
     lines = list(dict.fromkeys(f"  {a.store.location}: {a.name}: {a.error}" for a in answers))
-    if len(lines) > _MOST_ANSWERS_SHOWN:
-        lines[_MOST_ANSWERS_SHOWN:] = [f"  and {len(lines) - _MOST_ANSWERS_SHOWN} more answers"]
+    if len(lines) > _MAX_ANSWERS_SHOWN:
+        lines[_MAX_ANSWERS_SHOWN:] = [f"  and {len(lines) - _MAX_ANSWERS_SHOWN} more answers"]
     damaged = any(isinstance(answer.error, IntegrityError) for answer in answers)
     head = f"cannot get an intact copy of {item}" if damaged else f"cannot get {item}"
     message = "\n".join(filter(None, [head, *lines, advice]))
@@ -62,8 +62,8 @@ class Mirrors:
 
     def ask(
         self, stores: Sequence[Store], name: str, take: Callable[[Store], T], answers: list[Answer]
-    ) -> T:
-        """The first result of `take`. Adds each store's last failure to `answers`."""
+    ) -> T | None:
+        """Returns the first result of `take`. Each store's last failure is added to `answers`."""
         deadline = time.monotonic() + _RETRY_DEADLINE_SECONDS
         ready_at = dict.fromkeys(stores, 0.0)
         tries = dict.fromkeys(stores, 0)
@@ -97,19 +97,10 @@ class Mirrors:
                 self._lost_in_a_row.pop(store, None)
                 self._avoid_until.pop(store, None)
                 return result
-        raise Exhausted
+        return None
 
     def avoids(self, store: Store) -> bool:
         return self._avoid_until.get(store, 0) > time.monotonic()
-
-    def insist(self, store: Store, name: str, verb: str, take: Callable[[Store], T]) -> T:
-        """As `ask`, for a store that has no stand-in, such as one that is being written."""
-        answers: list[Answer] = []
-        try:
-            return self.ask([store], name, take, answers)
-        except Exhausted:
-            error = answers[-1].error
-            raise type(error)(f"cannot {verb} {name} at {store.location}: {error}") from None
 
 
 def _pause_seconds(error: Transient, tries: int) -> float:

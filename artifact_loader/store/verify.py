@@ -19,7 +19,7 @@ def verified(data: bytes, sha256: str) -> bytes:
 
 def corrupt(start: bytes, cause: str) -> IntegrityError:
     """`start` is the beginning of the bad bytes, by which the usual impostors are known."""
-    from kernel_meta.binaries.impostors import describe_impostor
+    from kernel_meta.binaries import describe_impostor
 
     impostor = describe_impostor(start)
     return IntegrityError(f"corrupt: it is {impostor}" if impostor else f"corrupt: {cause}")

@@ -20,7 +20,7 @@ from artifact_loader.locks import LOCK_SUFFIX
 from artifact_loader.manifest import Manifest
 from artifact_loader.settings import Settings
 from artifact_loader.store import layout
-from artifact_loader.store.inventory import Inventory
+from artifact_loader.store.index import Inventory
 from artifact_loader.sync.sources import Sources
 from artifact_loader.transports import open_store
 from kernel_meta.errors import ArtifactError, StoreUnavailable
@@ -101,7 +101,7 @@ def _pinned_names(manifest: Manifest, settings: Settings) -> set[str]:
             # It may share any blob with an older release, and an air gap cannot fetch that again.
             tables |= _cached_releases(sources, family)
     blobs = {blob.sha256 for table in tables.values() for blob in table.blobs}
-    blocks = Inventory(sources.downloads.cache).blocks()
+    blocks = Inventory(sources.cache).blocks()
     names = {layout.block_name(b.sha256) for b in blocks if not blobs.isdisjoint(b.blobs)}
     for pin in {*tables, *manifest.pins.values()}:
         names |= {layout.table_name(pin), layout.index_name(pin), layout.blob_name(pin)}
@@ -110,7 +110,7 @@ def _pinned_names(manifest: Manifest, settings: Settings) -> set[str]:
 
 def _cached_releases(sources: Sources, family: str) -> dict[str, Table]:
     tables = {}
-    for pin in layout.digests_in(sources.downloads.cache, layout.TABLES):
+    for pin in layout.digests_in(sources.cache, layout.TABLES):
         with suppress(ArtifactError):
             if (table := Table(sources.table_bytes(pin, family))).name == family:
                 tables[pin] = table

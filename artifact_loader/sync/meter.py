@@ -6,16 +6,15 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
-from artifact_loader.parallel import map_in_threads, worker_count
+from artifact_loader.parallel import REQUESTS_AT_ONCE, map_in_threads, worker_count
 from kernel_meta import limits
 
-REQUESTS_AT_ONCE = 24
 _LARGE_BYTES = 16 * limits.MIB
 _LARGE_AT_ONCE = 2
 
 
-def turns_on_a_core() -> threading.Semaphore:
-    """For unpacking. Many threads wait on a network, and each that unpacks holds megabytes."""
+def cpu_slots() -> threading.Semaphore:
+    """Limits unpacking: many threads wait on a network, and each that unpacks holds megabytes."""
     return threading.Semaphore(worker_count())
 
 
@@ -26,7 +25,7 @@ class Meter:
         pass
 
     def advance(self, size_bytes: int) -> None:
-        """Called from any thread."""
+        """Any thread may call this."""
 
 
 class Sized(Protocol):
@@ -36,7 +35,7 @@ class Sized(Protocol):
 
 T = TypeVar("T", bound=Sized)
 OnBytes = Callable[[int], None]
-"""Told how much of one item has arrived. A retry starts again from zero."""
+"""It is told how much of one item has arrived. A retry starts again from zero."""
 
 
 def run_metered(
@@ -57,5 +56,5 @@ def run_metered(
         meter.begin(work, sum(item.size for item in items))
         workers = REQUESTS_AT_ONCE if remote else worker_count()
         map_in_threads(run, [item for item in items if item.size < _LARGE_BYTES], workers)
-        # Apart, so that memory does not grow with the number of workers.
+        # Large ones go apart, so that memory does not grow with the number of workers.
         map_in_threads(run, [item for item in items if item.size >= _LARGE_BYTES], _LARGE_AT_ONCE)

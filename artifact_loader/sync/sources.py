@@ -1,40 +1,24 @@
-"""The stores that a bulk job reads from, nearest first."""
+"""The search as a bulk job uses it: for many tables at once, and ending when a store is dead."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence, Set
-from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
 
 from artifact_loader.manifest import Manifest
-from artifact_loader.parallel import map_in_threads
+from artifact_loader.parallel import REQUESTS_AT_ONCE, map_in_threads
+from artifact_loader.registry import Registry
 from artifact_loader.settings import Settings
-from artifact_loader.store.downloads import Downloads, Wanted
-from artifact_loader.store.fetcher import Pinned, open_table, wanted_table, wanted_unpacked_table
-from artifact_loader.store.frames import pack_frame
-from artifact_loader.store.index import Index
-from artifact_loader.store.indexes import wanted_index, worth_asking
-from artifact_loader.store.inventory import Block, Inventory
-from artifact_loader.store.layout import block_name, index_name
-from artifact_loader.store.mirrors import Answer, Exhausted, Mirrors, explain
-from artifact_loader.sync.locating import PlainFile, at_hand, blocks_in, plain_files
-from artifact_loader.sync.meter import REQUESTS_AT_ONCE
+from artifact_loader.store.blocks import pack_frame
+from artifact_loader.store.fetcher import Pinned, open_table
+from artifact_loader.store.mirrors import Answer, Mirrors, explain
+from artifact_loader.store.objects import StoredTable
+from artifact_loader.store.search import Search
 from artifact_loader.sync.selection import Part
-from artifact_loader.transports.base import Missing, Store
+from artifact_loader.transports.base import Store
 from kernel_meta.errors import ArtifactError
 
-T = TypeVar("T")
 
-
-class Offer(NamedTuple):
-    """Things that some stores are said to have."""
-
-    stores: Sequence[Store]
-    blocks: Sequence[Block] = ()
-    files: Sequence[PlainFile] = ()
-
-
-class Sources:
+class Sources(Search):
     def __init__(
         self,
         stores: Sequence[Store],
@@ -42,107 +26,43 @@ class Sources:
         reads_cache: bool = True,
         fills_cache: bool = True,
     ) -> None:
-        """`reads_cache` brings in data wheels too."""
-        self.downloads = Downloads(stores, settings)
-        self.downloads.mirrors = Mirrors(gives_up=True)
-        self.local = self.downloads.local if reads_cache else [s for s in stores if s.is_local]
-        self.remote = self.downloads.remote
-        self.indexes: dict[str, Index] = {}
-        """By pin, all that the stores which were asked have said."""
-        self._offline = settings.offline
-        self._fills_cache = fills_cache and reads_cache
-        self._packed_tables: dict[str, bytes] = {}
+        super().__init__(stores, settings, reads_cache, fills_cache)
+        self.mirrors = Mirrors(gives_up=True)
+        self._skips_remote = settings.offline and not all(store.is_local for store in stores)
+        self.downloads = self
+        self._tables: dict[str, StoredTable] = {}
 
-    def get(self, wanted: Wanted[T], stores: Sequence[Store], answers: list[Answer]) -> T:
-        """`stores` are all local or all remote. `accept` gets a checked file that can seek."""
-        if self._fills_cache and not all(store.is_local for store in stores):
-            return self.downloads.download(wanted, stores, answers)
-        return self.downloads.buffer(wanted, stores, answers)
+    @staticmethod
+    def of(
+        registries: Sequence[Registry], reads_cache: bool = True, fills_cache: bool = True
+    ) -> Sources:
+        """A pin is asked for only at the remote stores of the manifests that have it."""
+        stores = {store.location: store for registry in registries for store in registry.stores}
+        sources = Sources(list(stores.values()), registries[0].settings, reads_cache, fills_cache)
+        for registry in registries:
+            own = [stores[store.location] for store in registry.stores]
+            for pin in registry.manifest.pins.values():
+                remote = sources.remote_by_pin.setdefault(pin, [])
+                remote += [s for s in own if s in sources.remote and s not in remote]
+        return sources
 
     def families(self, manifest: Manifest, names: Sequence[str]) -> list[Pinned]:
         def family(name: str) -> Pinned:
             pin = manifest.pins[name]
             return Pinned(pin, open_table(self.table_bytes(pin, name), name, manifest.path))
 
-        return map_in_threads(family, names, REQUESTS_AT_ONCE)
+        return map_in_threads(family, names, REQUESTS_AT_ONCE if self.remote else 1)
 
     def table_bytes(self, pin: str, family: str) -> bytes:
-        wanted, answers = wanted_table(pin), list[Answer]()
-
-        def accept(file: Any) -> bytes:
-            data = wanted.accept(file)
-            file.seek(0)
-            self._packed_tables[pin] = file.read()
-            return data
-
-        for attempt, stores in (
-            (wanted._replace(accept=accept), self.local),
-            (wanted_unpacked_table(pin), self.local),
-            (wanted._replace(accept=accept), self.remote),
-        ):
-            with suppress(Exhausted):
-                return self.get(attempt, stores, answers)
-        told = [a for a in answers if a.name == wanted.name or not isinstance(a.error, Missing)]
-        raise self.failure(f"the table of {family}", told)
+        answers: list[Answer] = []
+        if not (found := self._tables.get(pin) or self.table(pin, answers)):
+            raise self.failure(f"the table of {family}", answers)
+        return self._tables.setdefault(pin, found).data
 
     def packed_table(self, part: Part) -> bytes:
-        if part.pin not in self._packed_tables:
-            data = self.table_bytes(part.pin, part.table.name)
-            if part.pin not in self._packed_tables:
-                return pack_frame(data)
-        return self._packed_tables[part.pin]
+        data = self.table_bytes(part.pin, part.table.name)
+        return self._tables[part.pin].packed or pack_frame(data)
 
-    def offers(
-        self, parts: Sequence[Part], lacking: Set[str], skip: Store, answers: list[Answer]
-    ) -> Iterator[Offer]:
-        """Each costs more than the last. The caller shrinks `lacking`, and stops when it can."""
-
-        def unfinished() -> list[Part]:
-            return [part for part in parts if not part.blobs.isdisjoint(lacking)]
-
-        for store in (store for store in self.local if store.location != skip.location):
-            listed = self._listed(unfinished(), [store], answers)
-            yield Offer([store], list(at_hand(listed, store)))
-            yield Offer([store], Inventory(store).blocks())
-            yield Offer([store], files=plain_files(parts, store, lacking))
-            # So that the message names a block which should have been there.
-            for block in listed:
-                name = block_name(block.sha256)
-                if not lacking.isdisjoint(block.blobs) and not store.has(name):
-                    answers.append(Answer(store, name, Missing("no such file")))
-        if packed := [store for store in self.remote if not _is_foreign(store, parts)]:
-            yield Offer(packed, self._listed(unfinished(), packed, answers))
-        # A mirror may be packed in another way, or the first index may be a subset's or a lie.
-        for store in packed:
-            asked = [p for p in unfinished() if worth_asking(store, index_name(p.pin), answers)]
-            yield Offer([store], self._listed(asked, [store], answers, fresh=True))
-        for store in self.remote:
-            yield Offer([store], files=plain_files(parts, store, lacking))
-
-    def failure(self, item: str, answers: Sequence[Answer], items: str = "") -> ArtifactError:
-        skipped = self._offline and not all(store.is_local for store in self.downloads.stores)
-        why = "ARTIFACT_LOADER_OFFLINE is set, so no remote store was asked." if skipped else ""
-        return explain(item, answers, "\n".join(filter(None, [items, why])))
-
-    def _listed(
-        self,
-        parts: Sequence[Part],
-        stores: Sequence[Store],
-        answers: list[Answer],
-        fresh: bool = False,
-    ) -> list[Block]:
-        get = self.downloads.buffer if fresh else self.get
-
-        def blocks(part: Part) -> list[Block]:
-            with suppress(Exhausted):
-                index = get(wanted_index(part.pin), stores, answers)
-                self.indexes[part.pin] = index.merged_over(self.indexes.get(part.pin))
-                return blocks_in(index, part.table)
-            return []
-
-        return [b for found in map_in_threads(blocks, parts, REQUESTS_AT_ONCE) for b in found]
-
-
-def _is_foreign(store: Store, parts: Sequence[Part]) -> bool:
-    """Whether it keeps the blobs as plain files, so that asking it for blocks is of no use."""
-    return all(store.plain_names(part.table, min(part.blobs)) for part in parts if part.blobs)
+    def failure(self, item: str, answers: Sequence[Answer], details: str = "") -> ArtifactError:
+        why = "ARTIFACT_LOADER_OFFLINE is set, so no remote store was asked."
+        return explain(item, answers, "\n".join(filter(None, [details, why * self._skips_remote])))

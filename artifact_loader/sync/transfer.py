@@ -8,30 +8,26 @@ from __future__ import annotations
 import io
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from artifact_loader.store.blocks import PACK_LEVEL, check_blobs, pack_block, read_blobs
 from artifact_loader.store.cache import Cache
 from artifact_loader.store.destination import Destination
-from artifact_loader.store.downloads import Wanted
-from artifact_loader.store.fetcher import wanted_plain, wanted_table
-from artifact_loader.store.inventory import Block
+from artifact_loader.store.index import MAX_BLOCKS_FOR_A_BLOB, Block, index_of
 from artifact_loader.store.layout import block_name, index_name, table_name
-from artifact_loader.store.mirrors import Answer, Exhausted
+from artifact_loader.store.mirrors import Answer
+from artifact_loader.store.objects import Wanted, wanted_table
+from artifact_loader.store.search import Place, PlainFile
 from artifact_loader.store.verify import sha256_of
-from artifact_loader.sync.audit import blob_labels
-from artifact_loader.sync.holdings import Holdings
-from artifact_loader.sync.locating import PlainFile, blocks_in, index_of
-from artifact_loader.sync.meter import Meter, OnBytes, run_metered, turns_on_a_core
+from artifact_loader.sync.audit import Holdings, blob_labels
+from artifact_loader.sync.meter import Meter, OnBytes, cpu_slots, run_metered
 from artifact_loader.sync.selection import Part, blobs_of
-from artifact_loader.sync.sources import Offer, Sources
+from artifact_loader.sync.sources import Sources
 from artifact_loader.transports.base import Store
 from kernel_meta import limits
 from kernel_meta.errors import ArtifactError, IntegrityError
 
-_MOST_TRIES_FOR_A_BLOB = 8
 _GROUP_BYTES = 4 * limits.MIB
 _GROUP_FILES = 64
 _BLOBS_SHOWN = 5
@@ -39,13 +35,11 @@ _BLOBS_SHOWN = 5
 
 class Moved(NamedTuple):
     blobs: int
-    """Chosen."""
     blob_bytes: int
-    """Unpacked."""
     held_blobs: int
-    """Of those, how many were there already."""
+    """This many of the chosen blobs were there already."""
     files: int
-    """Blocks and plain files that were read from the sources."""
+    """This many blocks and plain files were read from the sources."""
     bytes: int
 
 
@@ -88,14 +82,14 @@ class Transfer:
         self._exact = exact
         self._dry_run = dry_run
         self._lock = threading.Lock()
-        self._core = turns_on_a_core()
+        self._cpu = cpu_slots()
         self._tried: set[tuple[Store, str, int]] = set()
         self._answers: list[Answer] = []
         self._sizes: list[int] = []
         self._wanted: set[str] = set()
         self._lacking: set[str] = set()
         self.blocks: list[Block] = []
-        """Those that hold the blobs in the end."""
+        """These hold the blobs in the end."""
 
     def run(self, parts: Sequence[Part]) -> Moved:
         store = self._destination.store
@@ -103,9 +97,9 @@ class Transfer:
         self.blocks += held.blocks
         self._wanted = blobs_of(parts)
         self._lacking, held_blobs = self._wanted - held.blobs, len(held.blobs)
-        offers = self._sources.offers(parts, self._lacking, store, self._answers)
-        while self._lacking and (offer := next(offers, None)):
-            self._take(offer)
+        places = self._sources.places(parts, self._lacking, self._answers, skip=store)
+        while self._lacking and (place := next(places, None)):
+            self._take(place)
         if self._lacking:
             raise self._failure(parts)
         if not self._dry_run:
@@ -115,24 +109,24 @@ class Transfer:
         moved = len(self._sizes), sum(self._sizes)
         return Moved(len(self._wanted), blob_bytes, held_blobs, *moved)
 
-    def _take(self, offer: Offer) -> None:
+    def _take(self, place: Place) -> None:
         def run(task: Any, items: Sequence[_Share | _Group]) -> None:
-            remote = not all(s.is_local for s in [*offer.stores, self._destination.store])
+            remote = not all(s.is_local for s in [*place.stores, self._destination.store])
             meter = Meter() if self._dry_run else self._meter
-            work = "copying" if all(store.is_local for store in offer.stores) else "fetching"
-            run_metered(work, partial(task, offer.stores), items, meter, remote)
+            work = "copying" if all(store.is_local for store in place.stores) else "fetching"
+            run_metered(work, partial(task, place.stores), items, meter, remote)
 
-        for _ in range(_MOST_TRIES_FOR_A_BLOB):
-            if not (shares := list(self._cover(offer))):
+        for _ in range(MAX_BLOCKS_FOR_A_BLOB):
+            if not (shares := list(self._cover(place))):
                 break
             run(self._take_block, shares)
-        run(self._take_files, list(_grouped(offer.files)))
+        run(self._take_files, list(_grouped(place.files)))
 
-    def _cover(self, offer: Offer) -> Iterator[_Share]:
-        """For each blob that is lacking, the first block that these stores were not asked for."""
+    def _cover(self, place: Place) -> Iterator[_Share]:
+        """Picks for each lacking blob the first block that these stores were not asked for."""
         left = set(self._lacking)
-        for block in offer.blocks:
-            keys = {(store, block.sha256, block.size) for store in offer.stores}
+        for block in place.blocks:
+            keys = {(store, block.sha256, block.size) for store in place.stores}
             if (blobs := left.intersection(block.blobs)) and not keys <= self._tried:
                 left -= blobs
                 self._tried |= keys
@@ -142,26 +136,25 @@ class Transfer:
         block, to_cache = share.block, isinstance(self._destination.store, Cache)
 
         def accept(file: Any) -> tuple[tuple[str, ...], bytes]:
-            with self._core:
+            with self._cpu:
                 blobs = self._proven.get(block.sha256) or tuple(b.sha256 for b in check_blobs(file))
             file.seek(0)
             return blobs, b"" if to_cache else file.read()
 
         wanted = Wanted(block_name(block.sha256), block.size, accept, block.sha256, on_bytes)
-        with suppress(Exhausted):
-            if self._dry_run:
-                self._arrived(block)
-                blobs = block.blobs
-            elif to_cache:
-                blobs, _ = self._sources.downloads.download(wanted, stores, self._answers)
-                self._arrived(block._replace(blobs=blobs))
-            else:
-                blobs, data = self._sources.get(wanted, stores, self._answers)
-                self._copy(share, blobs, data)
-            self._sizes.append(block.size)
-            if absent := share.blobs.difference(blobs):
-                lie = IntegrityError(f"corrupt: it does not hold {min(absent)}, as an index says")
-                self._answers.append(Answer(stores[0], wanted.name, lie))
+        get = self._sources.download if to_cache else self._sources.get
+        found = (block.blobs, b"") if self._dry_run else get(wanted, stores, self._answers)
+        if found is None:
+            return
+        blobs, data = found
+        if self._dry_run or to_cache:
+            self._arrived(block._replace(blobs=blobs))
+        else:
+            self._copy(share, blobs, data)
+        self._sizes.append(block.size)
+        if absent := share.blobs.difference(blobs):
+            lie = IntegrityError(f"corrupt: it does not hold {min(absent)}, as an index says")
+            self._answers.append(Answer(stores[0], wanted.name, lie))
 
     def _copy(self, share: _Share, blobs: tuple[str, ...], data: bytes) -> None:
         if not self._exact or self._wanted.issuperset(blobs):
@@ -174,21 +167,18 @@ class Transfer:
         found: dict[str, bytes] = {}
         for file in group.files:
             if file.blob.sha256 in self._lacking and file.blob.sha256 not in found:
-                with suppress(Exhausted):
-                    found[file.blob.sha256] = self._read_file(stores, file)
+                read = self._sources.read
+                data = b"" if self._dry_run else read(file.wanted, stores, self._answers)
+                if data is not None:
+                    found[file.blob.sha256] = data
                     self._sizes.append(file.size)
         if self._dry_run:
             self._arrived(Block("", 0, tuple(found)))
         elif found:
             self._pack(found)
 
-    def _read_file(self, stores: Sequence[Store], file: PlainFile) -> bytes:
-        if self._dry_run:
-            return b""
-        return self._sources.downloads.buffer(wanted_plain(*file), stores, self._answers)
-
     def _pack(self, blobs: Mapping[str, bytes]) -> None:
-        with self._core:
+        with self._cpu:
             data = pack_block(blobs, PACK_LEVEL)
         self._write(tuple(blobs), data)
 
@@ -207,11 +197,11 @@ class Transfer:
         for part in parts:
             index = index_of(self.blocks, part.table)
             if not self._exact:
-                # With the blocks that it lacks, so that mirrors of different subsets agree on one.
-                index = index.merged_over(self._sources.indexes.get(part.pin))
+                # It lists absent blocks too, so that mirrors of different subsets agree on one.
+                index = index.merged_over(*self._sources.known_indexes(part.pin))
                 # It may list a block that lay there unlisted, and so was not checked.
-                listed = blocks_in(index, part.table)
-                held.check_listed(block for block in listed if block.sha256 not in checked)
+                listed = index.blocks_with(part.blobs, part.table)
+                held.check_blocks(block for block in listed if block.sha256 not in checked)
             destination.merge_index(part.pin, index)
         for part in parts:
             if destination.read_if_intact(wanted_table(part.pin)) is None:
@@ -221,7 +211,7 @@ class Transfer:
             if answer.name not in mended:
                 destination.store.discard(answer.name)
         if isinstance(cache := destination.store, Cache):
-            # For a quick start, also where the cache is read-only by then, as in an image.
+            # This keeps starts quick where the cache is read-only by then, as in an image.
             for pin, table, _ in parts:
                 if cache.read_unpacked(pin, limits.TABLE_BYTES) is None:
                     cache.keep_unpacked(pin, self._sources.table_bytes(pin, table.name))
@@ -241,7 +231,7 @@ class Transfer:
 
 
 def _grouped(files: Iterable[PlainFile]) -> Iterator[_Group]:
-    """By target, then by name, which puts variants of one kernel side by side."""
+    """Sorts by target and then by name, which puts variants of one kernel side by side."""
     group: list[PlainFile] = []
     size = 0
     for file in sorted(files, key=lambda file: (file.blob.arch, file.name)):

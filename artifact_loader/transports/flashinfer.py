@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from weakref import WeakKeyDictionary
 
 from artifact_loader.transports.base import Readable, Store
 from kernel_meta.names import check_path
@@ -17,18 +16,13 @@ class LayoutStore(Store):
         self.location = mirror.location
         self.is_local = mirror.is_local
         self._mirror = mirror
-        self._paths: WeakKeyDictionary[Table, dict[str, list[str]]] = WeakKeyDictionary()
+        self.is_tree = True
 
     def open(self, name: str) -> AbstractContextManager[Readable]:
         return self._mirror.open(name)
 
     def has(self, name: str) -> bool:
         return self._mirror.has(name)
-
-    def plain_names(self, table: Table, sha256: str) -> list[str]:
-        if table not in self._paths:
-            self._paths[table] = paths_by_hash(table)
-        return self._paths[table].get(sha256, [])
 
 
 def paths_by_hash(table: Table) -> dict[str, list[str]]:

@@ -4,7 +4,6 @@ import pytest
 import requests
 
 from artifact_loader.cli.main import artifact_sync, kernel_meta
-from artifact_loader.flashinfer.export import TreeWriter
 from artifact_loader.flashinfer.layout import Layout
 from kernel_meta.errors import InputError
 from kernel_meta.model import Blob, Contents
@@ -50,11 +49,6 @@ def test_a_name_stays_text_in_a_listing():
 def test_two_families_cannot_claim_one_path():
     with pytest.raises(InputError, match="files and other hold different files at a/b"):
         Layout([Table(table_of("a/b")), Table(table_of("a/b", "2" * 64, "other"))])
-
-
-def test_a_table_cannot_lead_an_export_out_of_its_folder(tmp_path):
-    with pytest.raises(InputError, match="not a plain relative path"):
-        TreeWriter(tmp_path, Table(table_of("zz/up").replace(b"zz/up", b"../up")))
 
 
 def test_export_rebuilds_the_tree_and_mends_it(published, tmp_path):

@@ -133,7 +133,7 @@ def test_a_dead_mirror_is_waited_for_once(manifest, server, entry, monkeypatch):
 
 def test_a_mirror_packed_in_another_way_serves_the_same_pin(manifest, server, entry, monkeypatch):
     assert reads_right(entry(arch="sm_80"))
-    monkeypatch.setattr("artifact_loader.publish.similarity._MOST_MEMBERS", 2)
+    monkeypatch.setattr("artifact_loader.publish.similarity._MAX_MEMBERS", 2)
     shutil.rmtree(server.folder)
     publish([make_draft(grid_rows())], server.folder)
     assert reads_right(entry())

@@ -76,7 +76,7 @@ Registry({str(manifest)!r})["fmha"].resolve(arch="sm_90", dtype="bf16", head_dim
 print(*sys.modules)"""
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
     heavy = {"requests", "zstandard", "numpy", "torch", "cuda", "socket", "artifact_loader.runtime"}
-    heavy |= {"cryptography", "zipfile", "artifact_loader.transports.wheels", "platformdirs"}
+    heavy |= {"cryptography", "zipfile", "artifact_loader.store.search", "platformdirs"}
     assert heavy.isdisjoint(done.stdout.decode().split())
 
 

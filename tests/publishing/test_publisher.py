@@ -12,8 +12,14 @@ from artifact_loader.manifest import read_manifest
 from artifact_loader.manifest.writer import write_pins
 from artifact_loader.publish.publisher import publish
 from artifact_loader.publish.similarity import group_similar, sketch
-from artifact_loader.store.blocks import pack_block, read_blob, read_blobs, read_members
-from artifact_loader.store.frames import pack_frame, read_frame
+from artifact_loader.store.blocks import (
+    pack_block,
+    pack_frame,
+    read_blob,
+    read_blobs,
+    read_frame,
+    read_members,
+)
 from artifact_loader.store.index import BlockRef, Index, read_index
 from artifact_loader.transports.folder import FolderStore
 from kernel_meta.model import Blob, Contents, Draft

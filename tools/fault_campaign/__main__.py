@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import gc
+import importlib
 import io
 import multiprocessing
 import os
@@ -145,7 +146,7 @@ def _prepare(template: Path, url: str) -> None:
         os.environ["ARTIFACT_LOADER_STORES"] = url
         work.read_all("old.toml", Random(0))
     for command in work.COMMANDS:
-        work.parser_of(command)
+        importlib.import_module(f"artifact_loader.cli.sync.{command}")
     gc.freeze()
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import argparse
-import importlib
 import os
 import shutil
 from functools import cache
 from random import Random
 
 from artifact_loader import Registry
+from artifact_loader.cli.main import parse_command
+from artifact_loader.cli.output import fill_in_manifest
 from artifact_loader.publish.publisher import publish
 from kernel_meta.model import Draft
 from tests.support.tables import image_of, make_draft, make_row
@@ -37,20 +37,10 @@ def draft(manifest: str) -> Draft:
     return make_draft([make_row(target, head_dim=size) for target in targets for size in sizes])
 
 
-@cache
-def parser_of(command: str) -> argparse.ArgumentParser:
-    parser, module = (
-        argparse.ArgumentParser(),
-        importlib.import_module(f"artifact_loader.cli.sync.{command}"),
-    )
-    module.add_arguments(parser)
-    parser.set_defaults(run=module.run, json=False)
-    return parser
-
-
 def sync(command: str, *words: str) -> int:
-    """Without the command line's last resort, so that the type of an error shows."""
-    args = parser_of(command).parse_args(words)
+    """Runs without the command line's last resort, so that the type of an error shows."""
+    args = parse_command("artifact-sync", [command, *words])
+    fill_in_manifest(args)
     return args.run(args)
 
 
@@ -73,7 +63,7 @@ def pulling(rng: Random) -> None:
 
 
 def importing(rng: Random) -> None:
-    sync("import_", "bundle")
+    sync("import", "bundle")
 
 
 def collecting(rng: Random) -> None:

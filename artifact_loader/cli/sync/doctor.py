@@ -14,13 +14,12 @@ from typing import Any
 from artifact_loader.cli.output import report
 from artifact_loader.registry import Registry
 from artifact_loader.settings import Settings, read_settings
-from artifact_loader.store.downloads import read_whole
-from artifact_loader.store.fetcher import wanted_table
-from artifact_loader.store.mirrors import Mirrors
+from artifact_loader.store.destination import Destination
+from artifact_loader.store.objects import wanted_table
+from artifact_loader.store.search import installed_stores
 from artifact_loader.sync.sources import Sources
 from artifact_loader.transports import without_secrets
 from artifact_loader.transports.base import Missing, Store
-from artifact_loader.transports.wheels import installed_stores
 from kernel_meta.arch import Device, driver_version_text
 from kernel_meta.errors import ArtifactError, LaunchError
 from kernel_meta.formatting import format_size
@@ -118,9 +117,8 @@ def _store(store: Store, registry: Registry) -> str:
         return "not asked, since ARTIFACT_LOADER_OFFLINE is set"
     held = 0
     for pin in registry.manifest.pins.values():
-        wanted = wanted_table(pin)
         with suppress(Missing):
-            Mirrors().insist(store, wanted.name, "read", partial(read_whole, wanted=wanted))
+            Destination(store).read(wanted_table(pin))
             held += 1
     return f"has {held} of the {len(registry)} tables"
 

@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
     registry = Registry(args.manifest)
     sources = Sources(registry.stores, registry.settings, fills_cache=not args.dry_run)
     parts = selecting.choose(args, registry, sources)
-    cache = sources.downloads.cache
+    cache = sources.cache
     with showing_progress() as meter:
         moved = Transfer(sources, cache, meter, dry_run=args.dry_run).run(parts)
     selecting.report_move(args, parts, moved, "fetched", cache=cache.location)

@@ -13,7 +13,6 @@ from artifact_loader.registry import Registry
 from artifact_loader.settings import read_settings
 from artifact_loader.sync.audit import open_held_stores
 from artifact_loader.sync.garbage import cached_files
-from artifact_loader.sync.holdings import Holdings
 from artifact_loader.sync.selection import Part, select
 from artifact_loader.sync.sources import Sources
 from kernel_meta.errors import IntegrityError, StoreUnavailable
@@ -51,7 +50,7 @@ def _families(args: argparse.Namespace) -> list[dict[str, Any]]:
         with suppress(StoreUnavailable, IntegrityError):
             families += sources.families(registry.manifest, [name])
     parts = select(families, selecting.read_filters(args, registry), len(families) == len(names))
-    local = {blob for store in stores for blob in Holdings(store, parts, hashing=False).blobs}
+    local = sources.held(parts)
     rows: dict[str, dict[str, Any]] = {
         name: {"family": name, "pin": registry[name].pin, "targets": None} for name in names
     }

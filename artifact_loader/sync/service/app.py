@@ -9,11 +9,14 @@ import resource
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from artifact_loader.extras import needing
+from artifact_loader.flashinfer.layout import Listing, Mirror
 from artifact_loader.registry import Registry
 from artifact_loader.store.layout import INDEXES, ROOT
+from kernel_meta import limits
 from kernel_meta.errors import ArtifactError
 
 with needing("serve", "`serve`"):
@@ -21,10 +24,7 @@ with needing("serve", "`serve`"):
     from aiohttp import web
     from aiohttp.typedefs import Handler
 
-from artifact_loader.sync.service.answers import send
-from artifact_loader.sync.service.files import Files
-from artifact_loader.sync.service.memory import Memory
-from artifact_loader.sync.service.objects import Body, Objects
+from artifact_loader.sync.service.objects import Body, Memory, Objects
 
 _INDEX_SECONDS = 300
 _YEAR_SECONDS = 365 * 24 * 3600
@@ -48,7 +48,7 @@ class _Metrics:
 
 def make_app(registry: Registry, token: str | None = None) -> web.Application:
     metrics, memory = _Metrics(), Memory()
-    objects, files = Objects(registry, metrics.fetched), Files(registry)
+    objects, files = Objects(registry, metrics.fetched), Mirror(registry)
     # A shared cache in front must not hand out what only a token may get.
     audience = "private" if token else "public"
     immutable = f"{audience}, max-age={_YEAR_SECONDS}, immutable"
@@ -81,15 +81,15 @@ def make_app(registry: Registry, token: str | None = None) -> web.Application:
         if body is None:
             return _refusal(404, "no such object")
         lasting = f"{audience}, max-age={_INDEX_SECONDS}" if is_index else immutable
-        return await send(request, body, lasting)
+        return await _send(request, body, lasting)
 
     async def tree_file(request: web.Request) -> web.StreamResponse:
         found = await asyncio.to_thread(files.find, request.path)
         if found is None:
             return _refusal(404, "no such object")
-        if isinstance(found, Body):
-            return await send(request, found, immutable)
-        return await send(request, Body.of(found.html), "no-cache", "text/html; charset=utf-8")
+        if not isinstance(found, Listing):
+            return await _send(request, Body.of(found), immutable)
+        return await _send(request, Body.of(found.html), "no-cache", "text/html; charset=utf-8")
 
     async def health(request: web.Request) -> web.Response:
         return web.Response(text="ok\n", headers={"Cache-Control": "no-store"})
@@ -107,7 +107,7 @@ def make_app(registry: Registry, token: str | None = None) -> web.Application:
 
 
 def serve(app: web.Application, host: str, port: int, announce: Callable[[str], None]) -> None:
-    """Until SIGINT or SIGTERM. `announce` is told the URL once connections are accepted."""
+    """Runs until SIGINT or SIGTERM. `announce` is told the URL once connections are accepted."""
 
     async def run() -> None:
         stop = asyncio.Event()
@@ -127,6 +127,44 @@ def serve(app: web.Application, host: str, port: int, announce: Callable[[str], 
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     asyncio.run(run())
+
+
+async def _send(
+    request: web.Request,
+    body: Body,
+    cache_control: str,
+    content_type: str = "application/octet-stream",
+) -> web.StreamResponse:
+    etag = f'"{body.sha256}"'
+    headers = {"ETag": etag, "Cache-Control": cache_control, "Accept-Ranges": "bytes"}
+    if any(tag.value in ("*", body.sha256) for tag in request.if_none_match or ()):
+        return web.Response(status=304, headers=headers)
+    headers |= {"Content-Type": content_type, "X-Content-Type-Options": "nosniff"}
+    status, span = 200, range(body.size)
+    asks_for_part = request.method == "GET" and "Range" in request.headers  # HEAD has no ranges.
+    if asks_for_part and request.headers.get("If-Range", etag) == etag:
+        with suppress(ValueError):  # Several ranges, or a malformed one: HTTP lets us send all.
+            status, span = 206, span[request.http_range]
+            if not span:
+                return web.Response(status=416, headers={"Content-Range": f"bytes */{body.size}"})
+            headers["Content-Range"] = f"bytes {span.start}-{span.stop - 1}/{body.size}"
+    if body.data is not None:
+        return web.Response(status=status, headers=headers, body=body.data[span.start : span.stop])
+
+    response = web.StreamResponse(status=status, headers=headers)
+    response.content_length = left = len(span)
+    with body.open() as file:
+        file.seek(span.start)
+        with suppress(ConnectionError):
+            await response.prepare(request)
+            while left and request.method != "HEAD":
+                chunk = await asyncio.to_thread(file.read, min(left, limits.MIB))
+                if not chunk:
+                    response.force_close()  # The client then sees a cut body, and asks again.
+                    break
+                await response.write(chunk)
+                left -= len(chunk)
+    return response
 
 
 def _has_token(request: web.Request, token: str) -> bool:

@@ -2,37 +2,44 @@
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 import io
+import math
 import re
-from collections.abc import Callable, Sequence
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from artifact_loader.registry import Registry
-from artifact_loader.store.downloads import Downloads, Wanted
-from artifact_loader.store.fetcher import wanted_table
-from artifact_loader.store.index import Index
-from artifact_loader.store.indexes import merge_index, wanted_index
-from artifact_loader.store.inventory import Inventory
+from artifact_loader.store.index import Index, index_of, merge_index, wanted_index
 from artifact_loader.store.layout import PACKED_NAME
-from artifact_loader.store.mirrors import Answer, Exhausted, explain
+from artifact_loader.store.mirrors import Answer, explain
+from artifact_loader.store.objects import Wanted, wanted_table
+from artifact_loader.store.search import Search
 from artifact_loader.store.verify import corrupt, sha256_of
-from artifact_loader.sync.locating import index_of
 from artifact_loader.transports.base import Missing, Store
 from kernel_meta import limits
 from kernel_meta.errors import CacheError, FormatError
 from kernel_meta.table import Table
 
-IN_MEMORY_BYTES = 8 * limits.MIB
+_IN_MEMORY_BYTES = 8 * limits.MIB
+_MAX_KEPT_BYTES = 256 * limits.MIB
+_ENTRY_BYTES = 512
+_SEARCHES_AT_ONCE = 64
+# A large object stays on disk, where it may be damaged or collected, so it is checked again.
+_CHECKED_FILE_SECONDS = 2.0
 
 
 class Body(NamedTuple):
     size: int
     sha256: str
     data: bytes | None
-    """Unless it is large. Then `open` gives a file that can seek."""
+    """This is None for a large body, of which `open` gives a file that can seek."""
     open: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     @staticmethod
@@ -43,78 +50,128 @@ class Body(NamedTuple):
 class Objects:
     def __init__(self, registry: Registry, on_upstream: Callable[[int], None]) -> None:
         """`on_upstream` is told the size of each object that was fetched from a remote store."""
-        self._downloads = downloads = Downloads(registry.stores, registry.settings)
+        self._search = search = Search(registry.stores, registry.settings, reads_cache=False)
         # The cache is shown only where it stands for a remote store: it may hold others' kernels.
-        self._local = [store for store in registry.stores if store.is_local]
-        self._local += [downloads.cache] * (len(self._local) < len(registry.stores))
-        self._inventories = list(map(Inventory, self._local))
+        search.local += [search.cache] * (len(search.local) < len(registry.stores))
         self._on_upstream = on_upstream
 
     def find(self, name: str) -> Body | None:
-        """None if no store has it. Raises if one failed to answer or has it damaged."""
+        """Returns None if no store has it, and raises if one failed to answer or has it damaged."""
         match = re.fullmatch(PACKED_NAME, name)
         if not match:
             return None
         kind, sha256 = match.groups()
         answers: list[Answer] = []
-        with suppress(Exhausted):
-            if kind == "indexes":
-                return Body.of(self._index(sha256, answers).encode())
-            if kind == "tables":
-                return self._fixed(wanted_table(sha256), answers)
+        if kind == "indexes":
+            found = self._index(sha256, answers)
+        elif kind == "tables":
+            found = self._immutable(wanted_table(sha256), answers)
+        else:
             limit = limits.BLOB_BYTES + limits.SHARED_BLOCK_BYTES
-            return self._fixed(Wanted(name, limit, partial(_check_hash, sha256)), answers)
-        if all(isinstance(answer.error, Missing) for answer in answers):
-            return None
+            found = self._immutable(Wanted(name, limit, partial(_check_hash, sha256)), answers)
+        if found or all(isinstance(answer.error, Missing) for answer in answers):
+            return found
         raise explain(name, answers)
 
-    def _fixed(self, wanted: Wanted[Any], answers: list[Answer]) -> Body:
-        def body(store: Store, file: Any) -> Body:
-            data = file.read(IN_MEMORY_BYTES + 1)
-            if len(data) <= IN_MEMORY_BYTES:
-                wanted.accept(io.BytesIO(data))
-                return Body.of(data)
-            file.seek(0)
-            wanted.accept(file)
-            file.seek(0)
-            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-            return Body(file.tell(), sha256, None, partial(store.open, wanted.name))
+    def _immutable(self, wanted: Wanted[Any], answers: list[Answer]) -> Body | None:
+        def as_body(store: Store) -> Wanted[Body]:
+            return Wanted(wanted.name, wanted.limit_bytes, partial(_body, wanted, store))
 
-        for store in self._local:
-            with suppress(Exhausted):
-                local = Wanted(wanted.name, wanted.limit_bytes, partial(body, store))
-                return self._downloads.read(local, [store], answers)
-        remote = Wanted(wanted.name, wanted.limit_bytes, partial(body, self._downloads.cache))
-        found = self._downloads.download(remote, self._downloads.remote, answers)
-        self._on_upstream(found.size)
-        return found
+        search = self._search
+        for store in search.local:
+            if found := search.read(as_body(store), [store], answers):
+                return found
+        if search.remote and (
+            found := search.download(as_body(search.cache), search.remote, answers)
+        ):
+            self._on_upstream(found.size)
+            return found
+        return None
 
-    def _index(self, pin: str, answers: list[Answer]) -> Index:
-        """All that is known. It can grow, so each upstream is asked even if we hold a copy."""
-        downloads, wanted, found = self._downloads, wanted_index(pin), []
-        for store in [*self._local, *self._responsive_remote()]:
-            with suppress(Exhausted):
-                found.append(downloads.read(wanted, [store], answers))
+    def _index(self, pin: str, answers: list[Answer]) -> Body | None:
+        """An index can grow, so each upstream is asked even if we hold a copy."""
+        search, found = self._search, list[Index]()
+        responsive = [store for store in search.remote if not search.mirrors.avoids(store)]
+        for store in [*search.local, *(responsive or search.remote)]:
+            if index := search.read(wanted_index(pin), [store], answers):
+                found.append(index)
                 if not store.is_local:
-                    self._on_upstream(len(found[-1].encode()))
+                    self._on_upstream(len(index.encode()))
                     with suppress(CacheError):
-                        merge_index(downloads.cache, pin, found[-1])
-        if len(self._local) > 1 and not downloads.remote:
-            # A bundle of what is new counts on the blocks of the bundle before it.
-            with suppress(Exhausted, FormatError):
-                table = Table(downloads.read(wanted_table(pin), self._local, []))
-                blocks = [block for one in self._inventories for block in one.blocks()]
+                        merge_index(search.cache, pin, index)
+        # A bundle of what is new counts on the blocks of the bundle before it.
+        if len(search.local) > 1 and not search.remote and (stored := search.table(pin, [])):
+            with suppress(FormatError):
+                table = Table(stored.data)
+                blobs = set(table.digests)
+                blocks = [block for s in search.local for block in search.unlisted(s, blobs)]
                 found.append(index_of(blocks, table))
-        if not found:
-            raise Exhausted
-        return Index(found[0].family, dict.fromkeys(b for index in found for b in index.blocks))
-
-    def _responsive_remote(self) -> Sequence[Store]:
-        remote = self._downloads.remote
-        return [store for store in remote if not self._downloads.mirrors.avoids(store)] or remote
+        return Body.of(found[0].merged_over(*found).encode()) if found else None
 
 
-def _check_hash(sha256: str, file: Any) -> None:
-    if (found := hashlib.file_digest(file, "sha256").hexdigest()) != sha256:
+class Memory:
+    """Keeps recent answers, and lets the requests for one thing share one search for it.
+
+    Only the event loop's thread may use it.
+    """
+
+    def __init__(self) -> None:
+        self._kept: OrderedDict[str, tuple[Body, float]] = OrderedDict()
+        self._bytes = 0
+        self._searches: dict[str, asyncio.Future[Body | None]] = {}
+        # In the loop's own pool, a slow upstream would hold up reads from disk.
+        self._pool = ThreadPoolExecutor(_SEARCHES_AT_ONCE)
+
+    async def get(
+        self, key: str, find: Callable[[], Body | None], life_seconds: float = math.inf
+    ) -> Body | None:
+        if key in self._kept and time.monotonic() < self._kept[key][1]:
+            self._kept.move_to_end(key)
+            return self._kept[key][0]
+        if key not in self._searches:
+            search = asyncio.get_running_loop().run_in_executor(self._pool, find)
+            search.add_done_callback(lambda _: self._finish(key, life_seconds))
+            self._searches[key] = search
+        # A client that hangs up must not cancel the search for the others.
+        return await asyncio.shield(self._searches[key])
+
+    def _forget(self, key: str) -> None:
+        if key in self._kept:
+            self._bytes -= _weight(self._kept.pop(key)[0])
+
+    def _finish(self, key: str, life_seconds: float) -> None:
+        search = self._searches.pop(key)
+        if not search.cancelled() and not search.exception() and (body := search.result()):
+            self._forget(key)
+            if body.data is None:
+                life_seconds = min(life_seconds, _CHECKED_FILE_SECONDS)
+            self._kept[key] = body, time.monotonic() + life_seconds
+            self._bytes += _weight(body)
+            while self._bytes > _MAX_KEPT_BYTES:
+                self._forget(next(iter(self._kept)))
+
+
+def _weight(body: Body) -> int:
+    return _ENTRY_BYTES + len(body.data or b"")
+
+
+def _body(wanted: Wanted[Any], store: Store, file: BinaryIO) -> Body:
+    data = file.read(_IN_MEMORY_BYTES + 1)
+    if len(data) <= _IN_MEMORY_BYTES:
+        wanted.accept(io.BytesIO(data))
+        return Body.of(data)
+    file.seek(0)
+    wanted.accept(file)
+    file.seek(0)
+    sha256 = _sha256(file)
+    return Body(file.tell(), sha256, None, partial(store.open, wanted.name))
+
+
+def _check_hash(sha256: str, file: BinaryIO) -> None:
+    if (found := _sha256(file)) != sha256:
         file.seek(0)
         raise corrupt(file.read(1024), f"sha256 is {found}, not {sha256}")
+
+
+def _sha256(file: Any) -> str:
+    return hashlib.file_digest(file, "sha256").hexdigest()
