@@ -139,10 +139,6 @@ class Family:
     def table(self) -> Table:
         return self.pinned.table
 
-    @property
-    def is_open(self) -> bool:
-        return "pinned" in vars(self)
-
     def __iter__(self) -> Iterator[Entry]:
         return map(self.entry, range(len(self)))
 

@@ -81,10 +81,36 @@ class Arguments final : public PythonHost {
       call.finish();  // It names a missing argument, if there is one.
       fail("no tensor was passed, so there is no GPU to run on");
     }
+    if (torch_) inspect_torch_tensors();
+  }
+
+  // Tells autograd what the kernels write. It refuses a write that it could not follow.
+  void after_checks() override try {
+    if (!torch_) return;
+    const uint64_t outputs = first_->torch ? allocated_ : 0;
+    if (tracked_) {
+      static LazyImport mark_written("artifact_loader.runtime.autograd", "mark_written");
+      mark_written.get()(signature_.family, tuple_of(torch_mask_),
+                         tuple_of((torch_mask_ & written_) | outputs));
+    } else if (torch_mask_ & written_) {
+      torch_->increment_versions(tuple_of(torch_mask_ & written_));
+    }
+  } catch (const nb::python_error& error) {
+    fail_from(error, "autograd cannot follow this call; make it under torch.no_grad()");
+  }
+
+  // For after the launch. The caller may free its arguments as soon as the call returns.
+  void keep_until_run() const {
+    const uint64_t exposed = foreign_stream_ ? passed_ : unordered_;
+    if (!exposed) return;
+    static LazyImport keep("artifact_loader.runtime.lifetimes", "keep_until_run");
+    keep.get()(tuple_of(exposed), device.device_type, device.device_id, stream_number(),
+               stream_given_ ? stream_given_ : nb::handle(Py_None));
   }
 
   void* allocate_output(size_t tensor, const Dtype& dtype, int rank,
                         const int64_t* shape) override {
+    allocated_ |= bit(tensor);
     return allocate(dtype, rank, shape, objects_[tensor]);
   }
 
@@ -108,16 +134,12 @@ class Arguments final : public PythonHost {
 
   // None, the one output, or a tuple of them.
   nb::object outputs() const {
-    PyObject* found[kMostTensors];
-    size_t count = 0;
+    uint64_t found = 0;
     for (size_t at = 0; at < signature_.tensors.size(); ++at) {
-      if (signature_.tensors[at].output && objects_[at]) found[count++] = objects_[at];
+      if (signature_.tensors[at].output && objects_[at]) found |= bit(at);
     }
-    if (count <= 1) return nb::borrow(count ? found[0] : Py_None);
-    nb::object tuple = nb::steal(PyTuple_New(count));
-    if (!tuple) throw nb::python_error();
-    for (size_t at = 0; at < count; ++at) PyTuple_SET_ITEM(tuple.ptr(), at, Py_NewRef(found[at]));
-    return tuple;
+    if (found & (found - 1)) return tuple_of(found);
+    return nb::borrow(found ? objects_[__builtin_ctzll(found)] : Py_None);
   }
 
   Call call;
@@ -129,7 +151,7 @@ class Arguments final : public PythonHost {
     if (value.is_none()) return;
     if (place == signature_.arguments.size()) {
       stream = read_stream(value);
-      stream_given_ = true;
+      stream_given_ = value;
     } else if (const auto [is_tensor, index] = signature_.arguments[place]; is_tensor) {
       objects_[index] = value.ptr();
     } else {
@@ -185,8 +207,43 @@ class Arguments final : public PythonHost {
       fail(spec.name, " is on GPU ", where.device_id, ", but ",
            signature_.tensors[first_index_].name, " is on GPU ", device.device_id);
     }
+    passed_ |= bit(index);
+    if (spec.written) written_ |= bit(index);
+    if (!producer->has_streams || !producer->framework.is(first_->framework))
+      unordered_ |= bit(index);
+    if (producer->torch) {
+      torch_ = &*producer->torch;
+      torch_mask_ |= bit(index);
+      intercepted_ |= producer->intercepts;
+    }
   } catch (const nb::python_error& error) {
     fail_from(error, signature_.tensors[index].name, " cannot be read as a tensor");
+  }
+
+  // Lazy conjugation needs no check: it means something only for complex dtypes, which are refused.
+  void inspect_torch_tensors() {
+    const Torch::Unobserved unobserved(*torch_, intercepted_);
+    bool requires_grad = false;
+    for (uint64_t left = torch_mask_; left; left &= left - 1) {
+      const int at = __builtin_ctzll(left);
+      const Torch::Flags flags = torch_->flags_of(objects_[at]);
+      if (flags.negated) {
+        fail(signature_.tensors[at].name, " is a lazily negated view; pass its resolve_neg()");
+      }
+      requires_grad |= flags.requires_grad;
+    }
+    tracked_ = torch_->tracks(requires_grad);
+  }
+
+  static uint64_t bit(size_t tensor) { return uint64_t{1} << tensor; }
+
+  nb::object tuple_of(uint64_t tensors) const {
+    nb::object tuple = nb::steal(PyTuple_New(__builtin_popcountll(tensors)));
+    if (!tuple) throw nb::python_error();
+    for (size_t at = 0; tensors; tensors &= tensors - 1) {
+      PyTuple_SET_ITEM(tuple.ptr(), at++, Py_NewRef(objects_[__builtin_ctzll(tensors)]));
+    }
+    return tuple;
   }
 
   // Returns its DLPack flags.
@@ -255,7 +312,11 @@ class Arguments final : public PythonHost {
   dlpack::VersionedTensor* workspace_ = nullptr;
   const Producer* first_ = nullptr;
   size_t first_index_ = 0;
-  bool stream_given_ = false, foreign_stream_ = false;
+  nb::handle stream_given_;
+  const Torch* torch_ = nullptr;  // It is null unless a torch tensor was passed.
+  // These have a bit for each tensor. An unordered one's framework does not know the call's stream.
+  uint64_t passed_ = 0, allocated_ = 0, written_ = 0, unordered_ = 0, torch_mask_ = 0;
+  bool foreign_stream_ = false, intercepted_ = false, tracked_ = false;
 };
 
 }  // namespace artifact_loader::python

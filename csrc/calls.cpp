@@ -161,6 +161,7 @@ PyObject* call(PyObject* self, PyObject* const* values, Py_ssize_t positional, P
       Arguments arguments(callee.signature());
       arguments.read(callee.keywords, values, positional, names);
       callee.run(arguments);
+      arguments.keep_until_run();
       return arguments.outputs().release().ptr();
     } catch (const std::bad_alloc&) {
       PyErr_NoMemory();

@@ -84,6 +84,19 @@ void bind_devices(nb::module_& module) {
   module.def(
       "wait", [](int type, int device) { DeviceScope(backend_for(type), device).backend.wait(); },
       slow);
+  module.def("is_capturing", [](int type, int device, uintptr_t stream) {
+    return DeviceScope(backend_for(type), device).backend.is_capturing(pointer(stream));
+  });
+  module.def(
+      "record_event",
+      [](int type, int device, uintptr_t stream) {
+        return number(DeviceScope(backend_for(type), device).backend.record_event(pointer(stream)));
+      },
+      slow);
+  module.def(
+      "finish_event",
+      [](int type, uintptr_t event) { return backend_for(type).finish_event(pointer(event)); },
+      slow);
   module.def("dtype_names", [] {
     std::vector<std::string_view> names;
     for (const Dtype& dtype : kDtypes) names.push_back(dtype.name);
@@ -92,6 +105,14 @@ void bind_devices(nb::module_& module) {
   module.def("itemsize", [](std::string_view dtype) { return dtype_named(dtype).bytes; });
   module.def("export_tensor", export_tensor);
 
+  nb::class_<EarlyReleases>(module, "EarlyReleases")
+      .def("__init__", [](EarlyReleases* self, const nb::bytes& image) {
+        new (self) EarlyReleases({image.c_str(), image.size()});
+      });
+  module.def("note_code",
+             [](uintptr_t function, const EarlyReleases& releases, const std::string& symbol) {
+               Cuda::get().note_code(pointer(function), releases, symbol);
+             });
   module.def("load_hip_module", [](const nb::bytes& image) {
     const char* bytes = image.c_str();
     nb::gil_scoped_release released;

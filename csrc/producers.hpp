@@ -4,6 +4,7 @@
 #include <deque>
 
 #include "python.hpp"
+#include "torch.hpp"
 
 namespace artifact_loader::python {
 
@@ -12,6 +13,9 @@ struct Producer {
   const dlpack::ExchangeApi* api;  // Null if the type has none that we can use.
   nb::object framework;            // An artifact_loader.runtime.frameworks.Framework.
   nb::object empty;                // Its method, looked up once.
+  bool has_streams;  // It reuses freed memory only after the work on its current stream.
+  std::optional<Torch> torch;
+  bool intercepts = false;  // It is a torch subclass with a __torch_function__.
 };
 
 inline const dlpack::ExchangeApi* exchange_api_of(nb::handle type) {
@@ -36,7 +40,16 @@ inline const Producer* producer_of(nb::handle object) {
   const dlpack::ExchangeApi* api = exchange_api_of(type);
   if (!api && !nb::hasattr(type, "__dlpack__")) return nullptr;
   nb::object framework = imported("artifact_loader.runtime.frameworks", "framework_of")(type);
-  Producer producer{nb::borrow(type), api, framework, framework.attr("empty")};
+  Producer producer{nb::borrow(type),
+                    api,
+                    framework,
+                    framework.attr("empty"),
+                    api || nb::cast<bool>(framework.attr("has_streams")),
+                    std::nullopt};
+  if (nb::isinstance(framework, imported("artifact_loader.runtime.frameworks", "Torch"))) {
+    producer.intercepts = nb::cast<bool>(framework.attr("inspect_type")(type));
+    producer.torch.emplace(framework);
+  }
   return &producers.emplace_back(std::move(producer));
 }
 

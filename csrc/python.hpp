@@ -23,6 +23,22 @@ inline nb::object imported(const char* module, const char* name) {
   return nb::module_::import_(module).attr(name);
 }
 
+// Imports on first use. A `static` initialised by an import would deadlock: an import lets go of
+// the GIL, and a thread that then waits for the static keeps the GIL. Here only the GIL is needed.
+class LazyImport {
+ public:
+  constexpr LazyImport(const char* module, const char* name) : module_(module), name_(name) {}
+
+  nb::handle get() {
+    if (!object_) object_ = imported(module_, name_).release().ptr();
+    return object_;
+  }
+
+ private:
+  const char *module_, *name_;
+  PyObject* object_ = nullptr;
+};
+
 inline void set_launch_error(const std::string& message) {
   const nb::object text =
       nb::steal(PyUnicode_DecodeUTF8(message.data(), message.size(), "replace"));
@@ -41,9 +57,8 @@ inline Stream read_stream(nb::handle stream) {
   constexpr uintptr_t kLeastAddress = 4096;
   uintptr_t handle = 0;
   if (!PyLong_CheckExact(stream.ptr())) {
-    static const nb::handle convert =
-        imported("artifact_loader.runtime.frameworks", "stream_handle").release();
-    handle = nb::cast<uintptr_t>(convert(stream));
+    static LazyImport convert("artifact_loader.runtime.frameworks", "stream_handle");
+    handle = nb::cast<uintptr_t>(convert.get()(stream));
   } else if (!nb::try_cast(stream, handle) || (handle > 2 && handle < kLeastAddress)) {
     fail("stream=", nb::repr(stream).c_str(), " is not the handle of a stream");
   }

@@ -30,6 +30,33 @@ Sizes read_sizes(nb::handle value, const char* what) {
   return sizes;
 }
 
+// The current stream of torch or CuPy, whichever is imported and is not on its default stream.
+Stream current_stream(int device) {
+  struct Framework {
+    const char* name;
+    nb::handle key, module, current_stream;  // These are never freed.
+  };
+  static Framework frameworks[] = {{"torch", {}, {}, {}}, {"cupy", {}, {}, {}}};
+  uintptr_t found = 0;
+  for (Framework& framework : frameworks) {
+    if (!framework.key) framework.key = nb::str(framework.name).release();
+    const nb::handle module = PyDict_GetItem(PyImport_GetModuleDict(), framework.key.ptr());
+    if (!module || module.is_none()) continue;
+    if (!module.is(framework.module)) {
+      module.inc_ref();
+      const nb::object find = imported("artifact_loader.runtime.frameworks", "stream_getter");
+      framework.current_stream = find(framework.key).release();
+      framework.module = module;
+    }
+    const auto stream = nb::cast<uintptr_t>(framework.current_stream(device));
+    if (stream && found && stream != found) {
+      fail("torch and CuPy have different current streams; choose one with stream=");
+    }
+    if (stream) found = stream;
+  }
+  return reinterpret_cast<Stream>(found);
+}
+
 class RawKernel {
  public:
   RawKernel(const std::string& symbol, std::optional<std::vector<size_t>> params, int64_t threads,
@@ -70,7 +97,8 @@ class RawKernel {
     if (!launch) return;
     launch->params = pointers.data();
     launch->param_bytes = bytes;
-    instance.submit(backend, batch, stream.is_none() ? nullptr : read_stream(stream), host);
+    instance.submit(backend, batch,
+                    stream.is_none() ? current_stream(scope.device) : read_stream(stream), host);
   }
 
   template <typename Visit>

@@ -22,6 +22,11 @@ _OTHER_SPELLINGS = {
     "bool": (),
 }
 DTYPES = tuple(_OTHER_SPELLINGS)
+ITEM_BYTES = {
+    **dict.fromkeys((*DTYPES, "float8_e4m3fnuz", "float8_e5m2fnuz"), 1),
+    **{name: bits // 8 for bits in (16, 32, 64) for name in DTYPES if name.endswith(str(bits))},
+}
+"""The size of an element, for each dtype that a tensor may have."""
 _NAMES = {other: name for name, others in _OTHER_SPELLINGS.items() for other in others}
 
 

@@ -8,15 +8,20 @@ from __future__ import annotations
 import ast
 import functools
 import operator
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from kernel_meta import limits
+from kernel_meta.dtypes import ITEM_BYTES
 from kernel_meta.errors import InputError, RequestError
 
 # Early releases of Python 3.11 and 3.12 raise SystemError if two threads are in ast.parse.
-_PARSING = threading.Lock()
+_PARSING = threading.RLock()
+os.register_at_fork(
+    before=_PARSING.acquire, after_in_parent=_PARSING.release, after_in_child=_PARSING.release
+)
 _INT64 = range(-(1 << 63), 1 << 63)
 _LARGEST_PRIME = (1 << 63) - 25
 _REAL_SYMBOLS: dict[type[ast.AST], str] = {
@@ -58,14 +63,33 @@ OPERATORS: dict[str, Callable[[int, int], int]] = {
 
 
 class Text(int):
-    """A string as the integer that stands for it, so that `==` needs no second type."""
+    """A string as the integer that stands for it, so that `==` needs no second type.
+
+    It is the string's hash, or the next free integer if this process has met another string with
+    that hash. So no two strings share one, and none may be stored without its string.
+    """
 
     text: str
 
     def __new__(cls, text: str) -> Text:
-        code = super().__new__(cls, int.from_bytes(b"\1" + text.encode()) % _LARGEST_PRIME)
+        number = _text_hash(text)
+        while _texts.setdefault(number, text) != text:
+            number += 1
+        code = super().__new__(cls, number)
         code.text = text
         return code
+
+
+def text_of(code: int) -> str:
+    return _texts.get(code, str(code))
+
+
+def _text_hash(text: str) -> int:
+    return int.from_bytes(b"\1" + text.encode()) % _LARGEST_PRIME
+
+
+# The dtypes come first, since the runner has their codes built in.
+_texts = {_text_hash(name): name for name in ITEM_BYTES}
 
 
 class Operation(NamedTuple):

@@ -59,10 +59,33 @@ class DeviceArray:
     def __dlpack_device__(self) -> Gpu:
         return self.gpu
 
-    def __dlpack__(self, *, stream: int | None = None, **_options: object) -> object:
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+        max_version: object = None,
+    ) -> object:
+        if dl_device is not None and tuple(dl_device) != self.gpu:
+            raise BufferError(f"{self!r} cannot move to the device {dl_device}; use to_numpy()")
+        if copy:
+            return self.__copy__().__dlpack__()
         if stream not in (None, -1, 0, 1):  # Only the default stream is ordered after its work.
             _runner.wait(*self.gpu)
         return _runner.export_tensor(self, self.address, self.shape, self.dtype, *self.gpu)
+
+    def __copy__(self) -> DeviceArray:
+        made = DeviceArray(self.shape, self.dtype, self.gpu)
+        _runner.copy(*self.gpu, made.address, self.address, self.nbytes)
+        return made
+
+    def __deepcopy__(self, memo: object) -> DeviceArray:
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """The values travel, since an address means nothing once its owner is gone."""
+        return DeviceArray.from_numpy, (self.to_numpy(), self.dtype)
 
     def __repr__(self) -> str:
         return f"<DeviceArray {self.dtype}{list(self.shape)} on GPU {self.gpu.number}>"

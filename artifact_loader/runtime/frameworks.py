@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from artifact_loader.runtime.device_array import DeviceArray, numpy_dtypes
@@ -17,6 +18,9 @@ _DLPACK_LEGACY_STREAM, _DLPACK_NO_WAIT = 1, -1
 
 class Framework:
     """Any producer of DLPack tensors. Its calls run on the default stream."""
+
+    has_streams = False
+    """Whether it reuses freed memory only after the work on its `current_stream`."""
 
     def current_stream(self, device: int) -> int:
         return 0
@@ -37,6 +41,10 @@ class Framework:
         kind, number = like.__dlpack_device__()
         return DeviceArray(shape, dtype, Gpu(ROCM if kind == ROCM else CUDA, number))
 
+    def delay_reuse(self, tensor: Any, handle: int, stream: Any, capturing: bool) -> bool:
+        """Have the tensor's memory wait for a stream once it is freed. False if it cannot."""
+        return False
+
     def _export(self, tensor: Any, stream: int | None) -> object:
         try:
             return tensor.__dlpack__(stream=stream, max_version=(1, 1))
@@ -44,7 +52,18 @@ class Framework:
             return tensor.__dlpack__(stream=stream)
 
 
+class Plain(Framework):
+    """`DeviceArray`, which waits for the whole GPU when it is freed."""
+
+    has_streams = True
+
+    def delay_reuse(self, tensor: Any, handle: int, stream: Any, capturing: bool) -> bool:
+        return True
+
+
 class Torch(Framework):
+    has_streams = True
+
     def __init__(self) -> None:
         import torch
 
@@ -52,6 +71,32 @@ class Torch(Framework):
 
     def current_stream(self, device: int) -> int:
         return int(self._torch.cuda.current_stream(device).cuda_stream)
+
+    def inspect_type(self, kind: Any) -> bool:
+        """Returns whether it has a `__torch_function__`. Refuses one that redefines its data."""
+        plain = self._torch.Tensor
+        if kind.__torch_dispatch__ is not plain.__torch_dispatch__:
+            raise LaunchError(
+                f"a {kind.__name__} defines __torch_dispatch__, so its memory may not hold its "
+                "values; pass the plain tensor inside it, such as a DTensor's to_local()"
+            )
+        disabled = self._torch.nn.Parameter.__torch_function__
+        return kind is not plain and kind.__torch_function__ is not disabled
+
+    def version_incrementer(self) -> Callable[[tuple[Any, ...]], object]:
+        increment = self._torch._C._increment_version
+        if self._torch.__version__ >= (2, 5):
+            return increment  # type: ignore[no-any-return]
+        return lambda tensors: [increment(one) for one in tensors if not one.is_inference()]
+
+    def delay_reuse(self, tensor: Any, handle: int, stream: Any, capturing: bool) -> bool:
+        if capturing:
+            stream = self._stream(handle, tensor.device)
+        elif type(stream) is not self._torch.cuda.Stream or stream.stream_id == handle != 0:
+            # The allocator uses the stream when the tensor is freed. Only torch's own last so long.
+            return False
+        tensor.record_stream(stream)
+        return bool(tensor.untyped_storage().resizable())  # If not, the memory is another's.
 
     def share(self, tensor: Any, stream: int) -> object:
         return super().share(tensor.detach(), stream)
@@ -63,15 +108,18 @@ class Torch(Framework):
         if stream is None:
             # torch reads separate sizes a quarter faster than a tuple of them.
             return like.new_empty(*(shape or [()]), dtype=torch_dtype(dtype))
-        cuda = self._torch.cuda
-        other = (
-            cuda.ExternalStream(stream, like.device) if stream else cuda.default_stream(like.device)
-        )
-        with cuda.stream(other):  # The allocator reuses memory only within one stream.
+        # The allocator reuses memory only within one stream.
+        with self._torch.cuda.stream(self._stream(stream, like.device)):
             return self.empty(like, shape, dtype, None)
+
+    def _stream(self, handle: int, device: Any) -> Any:
+        cuda = self._torch.cuda
+        return cuda.ExternalStream(handle, device) if handle else cuda.default_stream(device)
 
 
 class CuPy(Framework):
+    has_streams = True
+
     def __init__(self) -> None:
         import cupy
 
@@ -97,8 +145,20 @@ class CuPy(Framework):
 
 
 def framework_of(tensor_type: type) -> Framework:
-    packages = [base.__module__.partition(".")[0] for base in tensor_type.__mro__]
-    return _framework_in(next((name for name in packages if name in _KNOWN), packages[0]))
+    if tensor_type not in _frameworks:
+        packages = [base.__module__.partition(".")[0] for base in tensor_type.__mro__]
+        package = next((name for name in packages if name in _KNOWN), packages[0])
+        _frameworks[tensor_type] = _framework_in(package)
+    return _frameworks[tensor_type]
+
+
+def stream_getter(package: str) -> Callable[[int], int]:
+    """Gives a GPU's current stream in an imported framework, by the quickest way that it has."""
+    if package != "torch":
+        return _KNOWN[package]().current_stream
+    import torch
+
+    return getattr(torch._C, "_cuda_getCurrentRawStream", Framework().current_stream)
 
 
 def stream_handle(stream: Any) -> int:
@@ -122,7 +182,8 @@ def torch_dtype(name: str) -> Any:
     raise LaunchError(f"this torch has no dtype {name}")
 
 
-_KNOWN: dict[str, type[Framework]] = {"torch": Torch, "cupy": CuPy}
+_KNOWN: dict[str, type[Framework]] = {"torch": Torch, "cupy": CuPy, "artifact_loader": Plain}
+_frameworks: dict[type, Framework] = {}
 
 
 @functools.cache

@@ -31,13 +31,16 @@ def load_function(kernel: Kernel, gpu: Gpu, read: Read) -> int:
 
     def load_library(image: bytes) -> Any:
         # The driver takes no length. PTX must end in a NUL, which every bytes object has.
-        return _checked(driver.cuLibraryLoadData(image, None, None, 0, None, None, 0), kernel)
+        library = _checked(driver.cuLibraryLoadData(image, None, None, 0, None, None, 0), kernel)
+        return library, _runner.EarlyReleases(image)
 
     with _relaxed_capture(driver):
-        library = _once((kernel.sha256, None), read, load_library)  # It serves every context.
+        # A library serves every context.
+        library, releases = _once((kernel.sha256, None), read, load_library)
         handle = _checked(driver.cuLibraryGetKernel(library, kernel.symbol.encode()), kernel)
         function = _checked(driver.cuKernelGetFunction(handle), kernel)
         _checked(driver.cuFuncLoad(function), kernel)
+    _runner.note_code(int(function), releases, kernel.symbol)
     return int(function)
 
 

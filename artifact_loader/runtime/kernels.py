@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,14 +14,14 @@ from artifact_loader.runtime.images import Read, load_function
 from kernel_meta.arch import Device, driver_version_text, parse_target, runs_on
 from kernel_meta.columns import Column, Value
 from kernel_meta.errors import KernelNotFound, LaunchError
-from kernel_meta.expression import as_integer
+from kernel_meta.expression import as_integer, text_of
 from kernel_meta.launch.call_plan import CallPlan
 from kernel_meta.launch.launch_plan import launch_plan
 from kernel_meta.model import Row
 from kernel_meta.table import Table
 
 Choose = Callable[[Device, dict[str, Value]], Callable[..., Any]]
-_MOST_REMEMBERED_VALUES = 256
+_MAX_CACHED_VALUES = 256
 
 
 def load_kernel(table: Table, row: Row, read: Read) -> Callable[..., Any]:
@@ -29,6 +30,12 @@ def load_kernel(table: Table, row: Row, read: Read) -> Callable[..., Any]:
     # A machine with only the other maker's GPU is then told so, by architecture.
     gpu = current_gpu((kind, CUDA if kind == ROCM else ROCM))
     _require_runnable(row, gpu.describe())
+    for one in row.kernels:
+        if kind == ROCM and math.prod(one.cluster) > 1:
+            raise LaunchError(
+                f"{one.symbol} was compiled for clusters of {list(one.cluster)}, "
+                "and the runner launches no clusters on AMD GPUs"
+            )
 
     def load(number: int) -> list[int]:
         _require_runnable(row, Gpu(kind, number).describe())
@@ -44,8 +51,7 @@ def load_kernel(table: Table, row: Row, read: Read) -> Callable[..., Any]:
         raw.load(gpu.number)
         return raw
     plan = call_plan(table)
-    convert = _Values(plan).encode
-    kernel = _runner.Kernel(plan.text, launch_plan(plan, row), convert, load, kind)
+    kernel = _runner.Kernel(plan.text, launch_plan(plan, row), _encoder(table.columns), load, kind)
     kernel.load(gpu.number)
     return kernel.as_function()
 
@@ -59,13 +65,12 @@ def load_here(kernel: Callable[..., Any]) -> None:
 def dispatcher(table: Table, choose: Choose) -> Callable[..., Any]:
     """The family's call. `choose` runs once for each kind of request, on the tensors' GPU."""
     plan = call_plan(table)
-    values = _Values(plan)
 
     def on_miss(kind: int, number: int, request: dict[str, int]) -> Callable[..., Any]:
-        return choose(Gpu(kind, number).describe(), values.decode(request))
+        return choose(Gpu(kind, number).describe(), _decode(table.columns, request))
 
     guards = plan.guard_plan(table.guards)
-    return _runner.Dispatcher(plan.text, guards, values.encode, on_miss).as_function()
+    return _runner.Dispatcher(plan.text, guards, _encoder(table.columns), on_miss).as_function()
 
 
 _plans: weakref.WeakKeyDictionary[Table, CallPlan] = weakref.WeakKeyDictionary()
@@ -82,31 +87,24 @@ def call_plan(table: Table) -> CallPlan:
     return _plans[table]
 
 
-class _Values:
-    """The runner holds every column as an integer."""
+def _encoder(columns: Mapping[str, Column]) -> Callable[[str, Any], int]:
+    """The runner holds every column as an integer. It asks this about text and foreign booleans."""
 
-    def __init__(self, plan: CallPlan) -> None:
-        self._columns = plan.signature.columns
-        self._texts: dict[int, str] = {as_integer(text): text for text in plan.program.texts}
-        self._texts.update({as_integer(name): name for name in _runner.dtype_names()})
-        self.encode = functools.lru_cache(_MOST_REMEMBERED_VALUES, typed=True)(self._encode)
+    @functools.lru_cache(_MAX_CACHED_VALUES, typed=True)
+    def encode(name: str, written: Any) -> int:
+        return int(as_integer(columns.get(name, Column(name, "bool")).coerce(written)))
 
-    def _encode(self, name: str, written: Any) -> int:
-        """For text, and for a boolean that is not Python's own. The runner reads the rest."""
-        value = self._columns.get(name, Column(name, "bool")).coerce(written)
-        code = int(as_integer(value))
-        if isinstance(value, str):
-            self._texts[code] = value
-        return code
+    return encode
 
-    def decode(self, request: Mapping[str, int]) -> dict[str, Value]:
-        decoded: dict[str, Value] = dict(request)
-        for name in request.keys() & self._columns.keys():
-            if self._columns[name].type == "bool":
-                decoded[name] = bool(request[name])
-            elif self._columns[name].type != "int":
-                decoded[name] = self._texts.get(request[name], str(request[name]))
-        return decoded
+
+def _decode(columns: Mapping[str, Column], request: Mapping[str, int]) -> dict[str, Value]:
+    decoded: dict[str, Value] = dict(request)
+    for name in request.keys() & columns.keys():
+        if columns[name].type == "bool":
+            decoded[name] = bool(request[name])
+        elif columns[name].type != "int":
+            decoded[name] = text_of(request[name])
+    return decoded
 
 
 def _require_runnable(row: Row, device: Device) -> None:

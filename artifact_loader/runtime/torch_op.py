@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from artifact_loader.runtime import autograd
 from artifact_loader.runtime.frameworks import torch_dtype
 from artifact_loader.runtime.kernels import call_plan
 from kernel_meta.dtypes import DTYPES, dtype_name
@@ -101,10 +102,54 @@ def _define(
     namespace, _, short = qualified.partition("::")
     if hasattr(getattr(torch.ops, namespace), short):  # torch would silently replace it.
         raise LaunchError(f"there is already a torch op {qualified}; choose another name")
-    torch.library.custom_op(qualified, run, mutates_args=written, schema=schema).register_fake(
-        infer
-    )
-    return getattr(getattr(torch.ops, namespace), short).default
+    defined = torch.library.custom_op(qualified, run, mutates_args=written, schema=schema)
+    defined.register_fake(infer)
+    op = getattr(getattr(torch.ops, namespace), short).default
+    if written:
+        _follow_writes(op, qualified, [names.index(one) for one in written])
+    elif outputs:
+        _refuse_backward(defined, qualified)
+    return op
+
+
+# A compiler traces the backward pass along with the forward one. As an op, the refusal is traced
+# too, and raises only if that pass is run.
+_no_gradient = torch.library.custom_op(
+    "artifact_loader::_no_gradient",
+    autograd.refuse_now,
+    mutates_args=(),
+    schema="(Tensor[] gradients, str family) -> Tensor",
+)
+_no_gradient.register_fake(lambda gradients, family: gradients[0].new_empty(()))
+
+
+def _refuse_backward(defined: Any, name: str) -> None:
+    """The user's own `torch.library.register_autograd` replaces this."""
+
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.inputs = autograd.describe(inputs)
+
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        given = [gradient for gradient in gradients if gradient is not None]
+        return autograd.refused_gradients(ctx, _no_gradient(given, name))
+
+    defined.register_autograd(backward, setup_context=setup_context)
+
+
+def _follow_writes(op: Any, name: str, places: list[int]) -> None:
+    """torch takes no formula for an op that writes, and lets what it wrote keep its old history."""
+
+    def run(*values: Any) -> Any:
+        with torch.no_grad(), torch._C._AutoDispatchBelowAutograd():
+            returned = op(*values)
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        written = [values[at] for at in places if values[at] is not None]
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            autograd.mark_written(name, tensors, [*written, *_as_tuple(returned)], _no_gradient)
+        return returned
+
+    for key in ("AutogradCUDA", "AutogradCPU"):
+        torch.library.impl(name, key, run)
 
 
 def _first_tensor(values: Iterable[Any]) -> Any:

@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include <array>
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
@@ -34,6 +35,7 @@ struct Function {
   int most_threads;
   int most_shared_bytes;                      // Dynamic.
   std::optional<std::vector<size_t>> params;  // Their sizes, where the driver tells them.
+  bool suits_graphs = false;                  // It is known not to let the next launch start early.
 };
 
 struct Launch {
@@ -60,6 +62,7 @@ struct Batch {
 
   size_t fill_count = 0, launch_count = 0;
   uint32_t kernel_mask = 0;  // Which of the op's kernels run.
+  bool suits_graphs = true;  // Every kernel so far does.
   Fill fills[kMostFills];
   Launch launches[kMostKernels];
 };
@@ -73,6 +76,13 @@ struct TensorMap {
   uint32_t box[kMostTensorMapRank];
   int64_t swizzle_bytes, l2_promotion_bytes;
   bool fill_nan;
+
+  // From the first element to the end of the last.
+  uint64_t span_bytes() const {
+    uint64_t bytes = shape[0] * dtype->bytes;
+    for (int axis = 1; axis < rank; ++axis) bytes += (shape[axis] - 1) * stride_bytes[axis];
+    return bytes;
+  }
 };
 
 // A batch in the driver's own form, which is cheaper to launch again than its parts.
@@ -102,15 +112,22 @@ class Backend {
 
   // Lifts the kernel's limits to the device's, once, so that no launch has to change them.
   virtual Function prepare(void* handle, const std::string& symbol, int device) = 0;
+  virtual bool has_clusters() const { return true; }
   virtual void launch(const Launch& launch, Stream stream) = 0;
   virtual void zero(const Fill& fill, Stream stream) = 0;
   virtual void encode(const TensorMap&, const std::string& label, void* /*aligned_out*/) {
     fail(label, ": this GPU has no tensor maps");
   }
 
-  // Whether a graph launched there now would act just as the batch's own launches would.
-  virtual bool takes_graphs(Stream) { return false; }
+  // The stream's identity, which is never reused as its handle may be. There is none unless a graph
+  // launched there now would act just as the batch's own launches would.
+  virtual std::optional<uint64_t> graph_stream_id(Stream, int /*device*/) { return std::nullopt; }
   virtual std::unique_ptr<Graph> record(const Batch&, Stream) { return nullptr; }
+
+  virtual bool is_capturing(Stream) { return false; }
+  // An event follows the work that is on the stream now. `finish_event` frees it once that has run.
+  virtual void* record_event(Stream) { fail("this back end has no events"); }
+  virtual bool finish_event(void*) { return true; }
 
   // Plain memory, for hosts with no framework. `release` and `copy` wait for the device first.
   virtual void wait() = 0;
@@ -128,12 +145,29 @@ class Backend {
   }
 
  protected:
-  static void watch_for_fork() {
-    pthread_atfork(nullptr, nullptr, [] { forked_ = true; });
+  // Makes a back end once. It is never destroyed, since ops may be destroyed later than any static.
+  template <typename Make>
+  static auto& start(Make make) {
+    refuse_fork();
+    static std::atomic<decltype(make())> started{nullptr};
+    if (auto* backend = started.load(std::memory_order_acquire)) return *backend;
+    // A child that is forked from here on is refused above, and so never waits for the static.
+    ++users_;
+    try {
+      static auto* backend = make();
+      started = backend;
+      return *backend;
+    } catch (...) {
+      --users_;
+      throw;
+    }
   }
 
  private:
   static inline bool forked_ = false;
+  static inline std::atomic<int> users_{0};
+  static inline const int fork_watch_ =
+      pthread_atfork(nullptr, nullptr, [] { forked_ = users_ > 0; });
 };
 
 class DeviceScope {

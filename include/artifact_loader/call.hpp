@@ -65,7 +65,7 @@ class Call {
         return set_integer(variable, scalar), *this;
       }
     } else if (variable.type == Variable::Type::kText) {
-      return set_integer(variable, text_code(scalar)), *this;
+      return set_integer(variable, signature_.code_of(scalar)), *this;
     }
     fail(name, " has another type");
   }

@@ -2,22 +2,28 @@
 #pragma once
 
 #include <atomic>
+#include <mutex>
 #include <string>
+#include <unordered_map>
 
 #include "artifact_loader/backend.hpp"
 #include "artifact_loader/cuda_driver.hpp"
 #include "artifact_loader/cuda_graph.hpp"
+#include "artifact_loader/early_release.hpp"
 
 namespace artifact_loader {
 
 // A device's number is its CUdevice, as in the CUDA runtime.
 class Cuda final : public Backend {
  public:
-  // Never destroyed, since ops may be destroyed later than any static.
   static Cuda& get() {
-    refuse_fork();
-    static Cuda* instance = new Cuda;
-    return *instance;
+    return start([] { return new Cuda; });
+  }
+
+  // A loader says what it found in a function's code. Any other function is launched plainly.
+  void note_code(void* function, const EarlyReleases& releases, const std::string& symbol) {
+    const std::lock_guard lock(mutex_);
+    suits_graphs_[function] = !releases.possible_in(symbol);
   }
 
   int device_count() override {
@@ -32,12 +38,10 @@ class Cuda final : public Backend {
   }
 
   DeviceInfo describe(int device) override {
-    int version = 0;
-    driver_.check(driver_.driver_version(&version), "read the driver's version");
     return {"sm_" +
                 std::to_string(attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)) +
                 std::to_string(attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)),
-            version, attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device)};
+            driver_version(), attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device)};
   }
 
   // The thread's own context serves if it is on this device; otherwise the device's primary one.
@@ -66,9 +70,25 @@ class Cuda final : public Backend {
       driver_.check(driver_.set_function_attribute(function, which, value), "set up ", symbol);
     };
     RelaxedCapture relaxed(driver_);
-    const int shared = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device) -
-                       get(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES);
-    set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared);
+    const int fixed = get(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES);
+    int limit = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device);
+    set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, limit - fixed);
+#if CUDA_VERSION < 13040
+    constexpr auto CU_DEVICE_ATTRIBUTE_MAX_OVERSIZED_SHARED_MEMORY_PER_BLOCK =
+        CUdevice_attribute(150);
+    constexpr auto CU_FUNC_ATTRIBUTE_SHARED_MEMORY_MODE = CUfunction_attribute(17);
+    constexpr int CU_SHARED_MEMORY_MODE_ALLOW_OVERSIZED_SHARED_MEMORY = 3;
+#endif
+    // sm_107 has more, at the cost of most of its L1 cache for a launch that needs it.
+    if (int oversized = 0;
+        driver_version() >= 13040 &&
+        !driver_.device_attribute(
+            &oversized, CU_DEVICE_ATTRIBUTE_MAX_OVERSIZED_SHARED_MEMORY_PER_BLOCK, device) &&
+        oversized > limit) {
+      set(CU_FUNC_ATTRIBUTE_SHARED_MEMORY_MODE,
+          CU_SHARED_MEMORY_MODE_ALLOW_OVERSIZED_SHARED_MEMORY);
+      limit = oversized;
+    }
     if (attribute(CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH, device)) {
       set(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
     }
@@ -80,7 +100,9 @@ class Cuda final : public Backend {
     }
     // That error is the only word of where the parameters end.
     if (result != CUDA_ERROR_INVALID_VALUE) driver_.check(result, "inspect ", symbol);
-    return {handle, get(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK), shared, std::move(sizes)};
+    const int threads = get(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
+    const std::lock_guard lock(mutex_);
+    return {handle, threads, limit - fixed, std::move(sizes), suits_graphs_[handle]};
   }
 
   void launch(const Launch& launch, Stream stream) override {
@@ -122,29 +144,62 @@ class Cuda final : public Backend {
                      : CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     driver_.check(result, "encode ", label,
                   " (a box row must be a multiple of 16 bytes, and no wider than the swizzle)");
+    // Drivers up to CUDA 13.1 can set a bit that lets Blackwell read past a small tensor that is
+    // not dense. NVIDIA's remedy, as in CUTLASS, is to clear it. Hopper ignores it.
+    if (map.span_bytes() < 128 * 1024 && driver_version() <= 13010) {
+      static_cast<CUtensorMap*>(out)->opaque[1] &= ~(uint64_t{1} << 21);
+    }
   }
 
-  // The per-thread handle names another stream in each thread, which one graph would serialise.
-  bool takes_graphs(Stream stream) override {
-    CUstreamCaptureStatus status;
-    return stream != CU_STREAM_PER_THREAD &&
-           driver_.is_capturing(static_cast<CUstream>(stream), &status) == CUDA_SUCCESS &&
-           status == CU_STREAM_CAPTURE_STATUS_NONE;
-  }
-
-  // Only in a primary context: a graph would escape a green context's share of the GPU, and could
-  // outlive a context that its owner destroys.
-  std::unique_ptr<Graph> record(const Batch& batch, Stream stream) override {
-    const int device = current_device();
-    unsigned flags = 0;
-    int active = 0;
+  // Graphs are used only in a primary context: one would escape a green context's share of the GPU,
+  // and could outlive a context that its owner destroys. The per-thread handle names another stream
+  // in each thread.
+  std::optional<uint64_t> graph_stream_id(Stream handle, int device) override {
+    const auto stream = static_cast<CUstream>(handle);
     CUcontext context = nullptr;
-    if (driver_.primary_state(device, &flags, &active) || !active ||
-        driver_.stream_context(static_cast<CUstream>(stream), &context) ||
-        context != primary(device)) {
+    unsigned long long id = 0;
+    if (stream == CU_STREAM_PER_THREAD || driver_.current_context(&context) ||
+        !is_primary(context, device) || is_capturing(stream) || has_attributes(stream) ||
+        driver_.stream_id(stream, &id)) {
+      return std::nullopt;
+    }
+    return id;
+  }
+
+  std::unique_ptr<Graph> record(const Batch& batch, Stream stream) override {
+    CUcontext context = nullptr;
+    if (driver_.stream_context(static_cast<CUstream>(stream), &context) ||
+        !is_primary(context, current_device())) {
       return nullptr;
     }
     return CudaGraph::record(driver_, context, batch);
+  }
+
+  bool is_capturing(Stream stream) override {
+    CUstreamCaptureStatus status;
+    return driver_.is_capturing(static_cast<CUstream>(stream), &status) != CUDA_SUCCESS ||
+           status != CU_STREAM_CAPTURE_STATUS_NONE;
+  }
+
+  void* record_event(Stream handle) override {
+    const auto stream = static_cast<CUstream>(handle);
+    CUcontext context = nullptr;  // An event must be of its stream's context.
+    CUevent event = nullptr;
+    driver_.check(driver_.stream_context(stream, &context), "inspect the stream");
+    driver_.check(driver_.push_context(context), "use the stream's context");
+    CUresult result = driver_.create_event(&event, CU_EVENT_DISABLE_TIMING);
+    if (!result && (result = driver_.record_event(event, stream))) driver_.destroy_event(event);
+    driver_.pop_context(&context);
+    driver_.check(result, "record an event");
+    return event;
+  }
+
+  // After any other error the context runs nothing more.
+  bool finish_event(void* event) override {
+    RelaxedCapture relaxed(driver_);
+    const CUresult result = driver_.query_event(static_cast<CUevent>(event));
+    if (result == CUDA_SUCCESS) driver_.destroy_event(static_cast<CUevent>(event));
+    return result != CUDA_ERROR_NOT_READY;
   }
 
   void wait() override { driver_.check(driver_.synchronize(), "finish the GPU's work"); }
@@ -178,7 +233,33 @@ class Cuda final : public Backend {
            "start workers with the 'spawn' method: ", driver_.explain(result));
     }
     driver_.check(result, "start CUDA");
-    watch_for_fork();
+  }
+
+  int driver_version() {
+    int version = 0;
+    driver_.check(driver_.driver_version(&version), "read the driver's version");
+    return version;
+  }
+
+  // A plain launch takes these from its stream, and a graph does not. They can change at any time.
+  // A graph does take the stream's priority.
+  bool has_attributes(CUstream stream) {
+    CUstreamAttrValue value;
+    const auto unknown = [&](CUstreamAttrID id) {
+      return driver_.stream_attribute(stream, id, &value) != CUDA_SUCCESS;
+    };
+    return unknown(CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW) ||
+           value.accessPolicyWindow.num_bytes || unknown(CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN) ||
+           value.memSyncDomain != CU_LAUNCH_MEM_SYNC_DOMAIN_DEFAULT ||
+           unknown(CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP) || value.memSyncDomainMap.default_;
+  }
+
+  // This does not start a primary context that nobody uses.
+  bool is_primary(CUcontext context, int device) {
+    unsigned flags = 0;
+    int active = primaries_[device] != nullptr;
+    if (!active && driver_.primary_state(device, &flags, &active)) return false;
+    return active && context == primary(device);
   }
 
   int attribute(CUdevice_attribute which, int device) {
@@ -248,6 +329,8 @@ class Cuda final : public Backend {
   // clang-format on
 
   CudaDriver driver_;
+  std::mutex mutex_;
+  std::unordered_map<void*, bool> suits_graphs_;                  // By function.
   std::atomic<unsigned long long> last_seen_[kMostDevices] = {};  // An id plus one.
   std::atomic<CUcontext> primaries_[kMostDevices] = {};
 };

@@ -42,6 +42,7 @@ class CudaDriver {
   ARTIFACT_LOADER_FUNCTION(device_attribute, cuDeviceGetAttribute, 2000);
   ARTIFACT_LOADER_FUNCTION(retain_primary, cuDevicePrimaryCtxRetain, 7000);
   ARTIFACT_LOADER_FUNCTION(primary_state, cuDevicePrimaryCtxGetState, 7000);
+  ARTIFACT_LOADER_FUNCTION(current_context, cuCtxGetCurrent, 4000);
   ARTIFACT_LOADER_FUNCTION(context_device, cuCtxGetDevice, 2000);
   ARTIFACT_LOADER_FUNCTION(context_id, cuCtxGetId, 12000);
   ARTIFACT_LOADER_FUNCTION(push_context, cuCtxPushCurrent, 4000);
@@ -55,6 +56,12 @@ class CudaDriver {
   ARTIFACT_LOADER_FUNCTION(encode_tiled, cuTensorMapEncodeTiled, 12000);
   ARTIFACT_LOADER_FUNCTION(is_capturing, cuStreamIsCapturing, 10000);
   ARTIFACT_LOADER_FUNCTION(stream_context, cuStreamGetCtx, 9020);
+  ARTIFACT_LOADER_FUNCTION(stream_id, cuStreamGetId, 12000);
+  ARTIFACT_LOADER_FUNCTION(stream_attribute, cuStreamGetAttribute, 11000);
+  ARTIFACT_LOADER_FUNCTION(create_event, cuEventCreate, 2000);
+  ARTIFACT_LOADER_FUNCTION(record_event, cuEventRecord, 2000);
+  ARTIFACT_LOADER_FUNCTION(query_event, cuEventQuery, 2000);
+  ARTIFACT_LOADER_FUNCTION(destroy_event, cuEventDestroy, 4000);
   ARTIFACT_LOADER_FUNCTION(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, 10010);
   ARTIFACT_LOADER_FUNCTION(create_graph, cuGraphCreate, 10000);
   ARTIFACT_LOADER_FUNCTION(add_kernel_node, cuGraphAddKernelNode, 12000);

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "artifact_loader/blobs.hpp"
-#include "artifact_loader/cuda_driver.hpp"
+#include "artifact_loader/cuda.hpp"
 
 namespace artifact_loader {
 
@@ -19,22 +19,29 @@ class CudaLoader {
     const auto check = [&](CUresult result) { driver_.check(result, "load ", kernel.symbol); };
     const std::lock_guard lock(mutex_);
     const RelaxedCapture relaxed(driver_);
-    CUlibrary& library = libraries_[kernel.sha256];  // It serves every context.
-    if (!library) {
+    auto found = libraries_.find(kernel.sha256);
+    if (found == libraries_.end()) {
       const std::string image = read_blob(folder_, kernel);  // PTX needs the NUL that ends it.
       CUlibrary loaded = nullptr;
       check(load_library_(&loaded, image.c_str(), nullptr, nullptr, 0, nullptr, nullptr, 0));
-      library = loaded;
+      found = libraries_.emplace(kernel.sha256, Library{loaded, EarlyReleases(image)}).first;
     }
+    const auto& [library, releases] = found->second;
     CUkernel handle;
     CUfunction function;
     check(find_kernel_(&handle, library, kernel.symbol));
     check(find_function_(&function, handle));
     check(load_function_(function));
+    Cuda::get().note_code(function, releases, kernel.symbol);
     return function;
   }
 
  private:
+  struct Library {
+    CUlibrary handle;  // It serves every context.
+    EarlyReleases releases;
+  };
+
 #define ARTIFACT_LOADER_FUNCTION(member, name, version) \
   PFN_##name##_v##version member =                      \
       reinterpret_cast<PFN_##name##_v##version>(driver_.find(#name, version))
@@ -49,7 +56,7 @@ class CudaLoader {
 
   const std::string folder_;
   std::mutex mutex_;
-  std::map<std::string, CUlibrary> libraries_;
+  std::map<std::string, Library> libraries_;
 };
 
 }  // namespace artifact_loader

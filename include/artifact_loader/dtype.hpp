@@ -6,7 +6,11 @@
 
 namespace artifact_loader {
 
-// The same number as kernel_meta.expression.Text.
+// No text has this code.
+constexpr int64_t kUnknownText = -1;
+
+// The hash that kernel_meta.expression.Text starts from. It is a dtype's code. Other texts may
+// share one, so their codes are looked up in the plan or the table.
 constexpr int64_t text_code(std::string_view text) {
   constexpr uint64_t kLargestPrime = (uint64_t{1} << 63) - 25;
   __uint128_t code = 1;
@@ -55,6 +59,11 @@ constexpr const Dtype* find_dtype(int64_t code) {
   return nullptr;
 }
 
-constexpr const Dtype* find_dtype(std::string_view name) { return find_dtype(text_code(name)); }
+constexpr const Dtype* find_dtype(std::string_view name) {
+  for (const Dtype& dtype : kDtypes) {
+    if (dtype.name == name) return &dtype;
+  }
+  return nullptr;
+}
 
 }  // namespace artifact_loader

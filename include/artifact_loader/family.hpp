@@ -74,11 +74,10 @@ class Family {
     for (const Variable& variable : signature_.variables) {
       const Value& value = call.slots()[variable.value];
       if (!variable.is_column || value.fault == Fault::kUnset) continue;
-      Given& given = request.emplace_back(variable.name, value.checked(variable.name).bits);
-      given.is_text = variable.type == Variable::Type::kText;
-      if (const Dtype* dtype = given.is_text ? find_dtype(given.number) : nullptr) {
-        given.text = dtype->name;
-      }
+      const int64_t bits = value.checked(variable.name).bits;
+      request.push_back(variable.type == Variable::Type::kText
+                            ? Given(variable.name, signature_.text_of(bits))
+                            : Given(variable.name, bits));
     }
     for (const Labelled& size : signature_.sizes) {
       const Value& value = call.slots()[size.slot];

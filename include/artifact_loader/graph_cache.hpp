@@ -19,7 +19,7 @@ class GraphCache {
   static inline std::atomic<bool> enabled{true};
 
   // False if the batch is left for the caller to launch plainly.
-  bool launch(Backend& backend, const Batch& batch, Stream stream) {
+  bool launch(Backend& backend, int device, const Batch& batch, Stream stream) {
     if (!enabled.load(std::memory_order_relaxed) || !suits(batch)) return false;
     std::unique_lock lock(mutex_, std::try_to_lock);  // The holder may be waiting on a full queue.
     if (!lock) return false;
@@ -30,7 +30,8 @@ class GraphCache {
     // A new grid costs the driver several times what a new pointer does: for one kernel, all that
     // a graph would save. So each recurring shape has a graph, though any graph can take any shape.
     if (!known_grids && batch.launch_count == 1) return false;
-    return backend.takes_graphs(stream) && cached.launch(backend, batch, stream);
+    const std::optional<uint64_t> stream_id = backend.graph_stream_id(stream, device);
+    return stream_id && cached.launch(backend, batch, stream, *stream_id);
   }
 
  private:
@@ -85,7 +86,9 @@ class GraphCache {
 
   class Cached {
    public:
-    bool launch(Backend& backend, const Batch& batch, Stream stream) {
+    bool launch(Backend& backend, const Batch& batch, Stream stream, uint64_t stream_id) {
+      if (stream_id != stream_id_) *this = {};  // The handle is another stream's now.
+      stream_id_ = stream_id;
       if (!graph_ && ++calls_ == kCallsBeforeGraph) record(backend, batch, stream);
       if (!graph_) return false;
       if (graph_->relaunch(batch, stream)) return true;
@@ -110,14 +113,14 @@ class GraphCache {
       if (!graph_) --in_process_;
     }
 
-    uint64_t calls_ = 0;
+    uint64_t calls_ = 0, stream_id_ = 0;
     std::unique_ptr<Graph, Uncount> graph_;
   };
 
   // A graph would end the overlap that a programmatic launch asks for, and fixes other attributes.
   static bool suits(const Batch& batch) {
     const bool alone = has_been_alone();
-    return batch.launch_count > (alone ? 0 : 1) &&
+    return batch.suits_graphs && batch.launch_count > (alone ? 0 : 1) &&
            std::none_of(batch.launches, batch.launches + batch.launch_count,
                         [](const Launch& launch) { return launch.has_attributes(); });
   }

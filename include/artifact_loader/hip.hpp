@@ -50,11 +50,8 @@ class Runtime {
 
 class Hip final : public Backend {
  public:
-  // Never destroyed, since ops may be destroyed later than any static.
   static Hip& get() {
-    refuse_fork();
-    static Hip* instance = new Hip;
-    return *instance;
+    return start([] { return new Hip; });
   }
 
   // A module belongs to the current device.
@@ -114,9 +111,11 @@ class Hip final : public Backend {
     return {handle, get(hip::kFunctionMostThreads), shared, std::nullopt};
   }
 
+  // gfx1250 has them, but the releases of HIP that these declarations follow cannot ask for one.
+  bool has_clusters() const override { return false; }
+
   // `programmatic` only allows an overlap, so a launch without one is still right.
   void launch(const Launch& launch, Stream stream) override {
-    if (launch.cluster[0] != 0) fail(launch.symbol, ": AMD GPUs have no clusters");
     const auto with = [&](auto function, auto... extra) {
       return function(launch.function, launch.grid[0], launch.grid[1], launch.grid[2],
                       launch.block[0], launch.block[1], launch.block[2], launch.shared_bytes,
@@ -130,6 +129,29 @@ class Hip final : public Backend {
   void zero(const Fill& fill, Stream stream) override {
     api_.check(api_.hipMemsetAsync(reinterpret_cast<void*>(fill.address), 0, fill.bytes, stream),
                "fill memory with zeros");
+  }
+
+  bool is_capturing(Stream stream) override {
+    int status = hip::kCaptureStatusNone;
+    if (api_.hipStreamIsCapturing(stream, &status) == 0) return status != hip::kCaptureStatusNone;
+    api_.hipGetLastError();
+    return true;
+  }
+
+  void* record_event(Stream stream) override {
+    void* event = nullptr;
+    api_.check(api_.hipEventCreateWithFlags(&event, hip::kEventDisableTiming), "make an event");
+    api_.check(api_.hipEventRecord(event, stream), "record an event");
+    return event;
+  }
+
+  bool finish_event(void* event) override {
+    int mode = hip::kCaptureModeRelaxed;
+    api_.hipThreadExchangeStreamCaptureMode(&mode);
+    const bool finished = api_.hipEventQuery(event) != hip::kErrorNotReady;
+    if (finished) api_.hipEventDestroy(event);
+    api_.hipThreadExchangeStreamCaptureMode(&mode);
+    return finished;
   }
 
   void wait() override { api_.check(api_.hipDeviceSynchronize(), "finish the GPU's work"); }
@@ -152,10 +174,7 @@ class Hip final : public Backend {
   }
 
  private:
-  Hip() {
-    api_.check(api_.hipInit(0), "start HIP");
-    watch_for_fork();
-  }
+  Hip() { api_.check(api_.hipInit(0), "start HIP"); }
 
   int attribute(int which, int device) {
     int value = 0;

@@ -9,6 +9,9 @@ namespace artifact_loader::hip {
 
 using Result = int;
 
+constexpr Result kErrorNotReady = 600;
+constexpr int kCaptureStatusNone = 0;
+constexpr unsigned kEventDisableTiming = 2;
 constexpr int kMemcpyDefault = 4;
 constexpr int kCaptureModeRelaxed = 2;
 constexpr int kFunctionMostThreads = 0;
@@ -44,6 +47,11 @@ struct alignas(8) DeviceProperties {
   FUNCTION(hipModuleLaunchCooperativeKernel, Result(void*, unsigned, unsigned, unsigned, unsigned, \
                                                     unsigned, unsigned, unsigned, void*, void**))  \
   FUNCTION(hipMemsetAsync, Result(void*, int, size_t, void*))                                      \
+  FUNCTION(hipStreamIsCapturing, Result(void*, int*))                                              \
+  FUNCTION(hipEventCreateWithFlags, Result(void**, unsigned))                                      \
+  FUNCTION(hipEventRecord, Result(void*, void*))                                                   \
+  FUNCTION(hipEventQuery, Result(void*))                                                           \
+  FUNCTION(hipEventDestroy, Result(void*))                                                         \
   FUNCTION(hipMalloc, Result(void**, size_t))                                                      \
   FUNCTION(hipFree, Result(void*))                                                                 \
   FUNCTION(hipMemcpy, Result(void*, const void*, size_t, int))

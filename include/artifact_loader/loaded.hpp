@@ -27,6 +27,8 @@ class Host {
   // The same, aligned to 256 bytes. It must last until the stream has run this call.
   virtual void* allocate_workspace(int64_t /*bytes*/) { fail("this host allocates no workspaces"); }
 
+  // Called once the call has passed the runner's checks. It may still refuse the call.
+  virtual void after_checks() {}
   // Called around the launches, which wait while the GPU's queue is full.
   virtual void before_launch() noexcept {}
   virtual void after_launch() noexcept {}
@@ -43,18 +45,20 @@ struct Geometry {
 // The kernels in one context.
 struct Instance {
   uint64_t context_id;
-  int sm_count;
+  int device, sm_count;
+  bool has_clusters;
   std::vector<Function> functions;
   GraphCache graphs;
   Instance* next;
 
   void submit(Backend& backend, const Batch& batch, Stream stream, Host& host) {
+    host.after_checks();
     struct Launching {
       Host& host;
       ~Launching() { host.after_launch(); }
     } launching{host};
     host.before_launch();
-    if (graphs.launch(backend, batch, stream)) return;
+    if (graphs.launch(backend, device, batch, stream)) return;
     for (size_t at = 0; at < batch.fill_count; ++at) backend.zero(batch.fills[at], stream);
     for (size_t at = 0; at < batch.launch_count; ++at) backend.launch(batch.launches[at], stream);
   }
@@ -102,6 +106,11 @@ class LoadedKernels {
              " do not divide");
       }
     }
+    if (!instance.has_clusters && launch.cluster[0] != 0) {
+      if (launch.cluster != Dim3{1, 1, 1})
+        fail(symbol, " needs clusters, and the runner launches no clusters on this GPU");
+      launch.cluster = {};
+    }
     if (threads > function.most_threads) {
       fail(symbol, ": a block of ", threads, " threads is over its limit of ",
            function.most_threads);
@@ -116,6 +125,7 @@ class LoadedKernels {
     launch.cooperative = cooperative;
     launch.programmatic = programmatic;
     batch.kernel_mask |= uint32_t{1} << index;
+    batch.suits_graphs &= function.suits_graphs;
     ++batch.launch_count;
     return &launch;
   }
@@ -144,7 +154,9 @@ class LoadedKernels {
     }
     auto instance = std::make_unique<Instance>();
     instance->context_id = scope.context_id();
+    instance->device = scope.device;
     instance->sm_count = scope.backend.describe(scope.device).sm_count;
+    instance->has_clusters = scope.backend.has_clusters();
     for (size_t at = 0; at < handles.size(); ++at) {
       const auto& [symbol, params] = kernels_[at];
       Function function = scope.backend.prepare(handles[at], symbol, scope.device);

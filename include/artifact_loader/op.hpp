@@ -167,7 +167,7 @@ class Op {
     const int64_t found = call.slots()[variable.value].checked(variable.name).bits;
     if (found == column.value) return;
     fail("this entry is for ", variable.name, "=", column.text, ", but the call has ",
-         variable.type == Variable::Type::kText   ? signature_.text_of(found)
+         variable.type == Variable::Type::kText   ? std::string(signature_.text_of(found))
          : variable.type == Variable::Type::kBool ? (found ? "true" : "false")
                                                   : std::to_string(found));
   }

@@ -14,7 +14,7 @@
 
 namespace artifact_loader {
 
-constexpr int64_t kPlanFormat = 1;
+constexpr int64_t kPlanFormat = 2;
 constexpr int64_t kLeast = std::numeric_limits<int64_t>::min();
 constexpr int64_t kMost = std::numeric_limits<int64_t>::max();
 

@@ -87,6 +87,11 @@ struct Signature {
     uint32_t index;  // Into `tensors` or `variables`.
   };
 
+  struct Text {
+    std::string text;
+    int64_t code;
+  };
+
   explicit Signature(std::string_view call_plan) : Signature(call_plan, PlanReader(call_plan)) {}
 
   const std::string& name_of(Argument argument) const {
@@ -100,19 +105,27 @@ struct Signature {
     fail(family, " has no argument or column ", name);
   }
 
-  // For errors. A text that neither a dtype nor the signature mentions cannot be recovered.
-  std::string text_of(int64_t code) const {
-    if (const Dtype* dtype = find_dtype(code)) return std::string(dtype->name);
-    for (const std::string& text : texts) {
-      if (text_code(text) == code) return text;
+  // The signature knows every dtype, and each text that its call or its table mentions.
+  std::string_view text_of(int64_t code) const {
+    if (const Dtype* dtype = find_dtype(code)) return dtype->name;
+    for (const Text& known : texts) {
+      if (known.code == code) return known.text;
     }
     return "another value";
+  }
+
+  int64_t code_of(std::string_view text) const {
+    if (const Dtype* dtype = find_dtype(text)) return dtype->code;
+    for (const Text& known : texts) {
+      if (known.text == text) return known.code;
+    }
+    return kUnknownText;
   }
 
   std::string plan;
   std::string family;
   Program program;
-  std::vector<std::string> texts;
+  std::vector<Text> texts;
   std::vector<Variable> variables;
   std::vector<TensorArgument> tensors;
   std::vector<Argument> arguments;  // In order, then the columns that only a keyword can give.
@@ -124,7 +137,7 @@ struct Signature {
   Signature(std::string_view call_plan, PlanReader reader)
       : plan(call_plan), family(reader.text()), program(reader, 0) {
     const Slot end = program.end();
-    texts = reader.list(kMostSlots, [&] { return reader.text(); });
+    texts = reader.list(kMostSlots, [&] { return Text{reader.text(), reader.integer(0)}; });
     variables = reader.list(kMostItems, [&] { return Variable(reader, end); });
     tensors = reader.list(kMostTensors, [&] { return TensorArgument(reader, end); });
     arguments = reader.list(kMostItems, [&] {

@@ -41,7 +41,7 @@ struct Span {
 
 struct Table {
   struct Value {
-    int64_t number;  // For a text or a dtype, its text_code.
+    int64_t number;  // For a text or a dtype, its code.
     std::string_view text;
   };
 
@@ -103,12 +103,12 @@ struct Given {
   template <typename Integer, typename = std::enable_if_t<std::is_integral_v<Integer>>>
   Given(std::string_view name, Integer number) : name(name), number(number) {}
   Given(std::string_view name, std::string_view text)
-      : name(name), number(text_code(text)), is_text(true), text(text) {}
+      : name(name), number(0), is_text(true), text(text) {}
 
   std::string_view name;
   int64_t number;
   bool is_text = false;
-  std::string_view text;  // For messages.
+  std::string_view text;
 };
 
 using Request = std::vector<Given>;
@@ -127,9 +127,6 @@ class Lookup {
     guards_.reset(slots.data());
     const Wanted wanted = read(request, slots.data());
     guards_.run(slots.data());
-    for (Slot result : results_) {
-      if (slots[result].fault != Fault::kUnset) slots[result].checked("a guard");
-    }
 
     // A guard that needs a size which was not given ranks behind all that are known to pass.
     using Standing = std::tuple<bool, uint32_t>;
@@ -140,7 +137,9 @@ class Lookup {
       const uint32_t rank = ranks[&entry - table_.entries.items];
       const Value guard = entry.guard < 0 ? Value{1, Fault::kNone} : slots[results_[entry.guard]];
       const bool undecided = guard.fault == Fault::kUnset;
-      if (!rank || (!undecided && !guard.bits) || (driver && entry.min_driver > driver)) continue;
+      // A guard that divides by zero or overflows does not pass.
+      const bool passes = guard.fault == Fault::kNone && guard.bits;
+      if (!rank || !(passes || undecided) || (driver && entry.min_driver > driver)) continue;
       if (!has_values(entry, wanted)) continue;
       if (const Standing standing{undecided, rank}; !best || standing < *best) {
         best = standing, chosen = &entry, columns_vary = builds_tie = false;
@@ -203,7 +202,8 @@ class Lookup {
         fail(given.name, " takes ", given.is_text ? "a number" : "text");
       }
       if (is_column) {
-        numbers[column - columns.items] = given.number;
+        numbers[column - columns.items] =
+            given.is_text ? code_of(given.text, column->values) : given.number;
       } else {
         slots[size_slots_[size - table_.sizes.items]] = {given.number, Fault::kNone};
       }
@@ -218,11 +218,8 @@ class Lookup {
       std::optional<int64_t> number = or_default(at);
       if (!number && column.fallback_column >= 0) number = or_default(column.fallback_column);
       if (!number && !column.tuning) (wanted.lacking += " ") += column.name;
-      const auto below = [](const Table::Value& value, int64_t other) {
-        return value.number < other;
-      };
       const Span<Table::Value>& values = column.values;
-      const auto* found = std::lower_bound(values.begin(), values.end(), number.value_or(0), below);
+      const auto* found = first_from(number.value_or(0), values);
       if (number && (found == values.end() || found->number != *number)) wanted.possible = false;
       for (size_t left = column.width; left-- > 0;) {
         wanted.codes += static_cast<char>(number ? (found - values.items) >> 8 * left : 0);
@@ -230,6 +227,19 @@ class Lookup {
       }
     }
     return wanted;
+  }
+
+  static const Table::Value* first_from(int64_t number, Span<Table::Value> values) {
+    return std::partition_point(values.begin(), values.end(),
+                                [&](const Table::Value& value) { return value.number < number; });
+  }
+
+  // A text's code is its hash, or a little more where another text has that.
+  static int64_t code_of(std::string_view text, Span<Table::Value> values) {
+    for (auto* value = first_from(text_code(text), values); value != values.end(); ++value) {
+      if (value->text == text) return value->number;
+    }
+    return kUnknownText;
   }
 
   // Those that agree with the request up to the first column that it leaves open.
@@ -258,7 +268,7 @@ class Lookup {
     std::string text = std::string(table_.family) + " arch=" + std::string(arch);
     for (const Given& given : request) {
       text += " " + std::string(given.name) + "=";
-      text += given.text.empty() ? std::to_string(given.number) : std::string(given.text);
+      text += given.is_text ? std::string(given.text) : std::to_string(given.number);
     }
     return text;
   }

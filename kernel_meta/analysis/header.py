@@ -64,7 +64,10 @@ class Header:
         yield from array("Table::Column", "kColumns", self._column_items(spans))
         yield from array("std::string_view", "kSizes", map(_view, table.sizes))
         yield from array("Table::Kernel", "kKernels", self._kernel_items())
-        call = CallPlan(table.name, table.call, table.columns) if table.call else None
+        texts = [
+            v for name in table.columns for v in table.fields[name].values if isinstance(v, str)
+        ]
+        call = CallPlan(table.name, table.call, table.columns, texts) if table.call else None
         plans = (launch_plan(call, table.row(number)) for number in self.rows) if call else ()
         yield from array("std::string_view", "kLaunchPlans", map(_view, plans))
         yield from array("Table::Entry", "kEntries", self._entry_items())
@@ -91,8 +94,6 @@ class Header:
     def _numbered(self, column: Column) -> dict[int, str]:
         values = self._table.fields[column.name].values
         numbered = {int(expression.as_integer(value)): format_value(value) for value in values}
-        if len(numbered) < len(values):
-            raise InputError(f"two values of {column.name} have the same code in C++; rename one")
         return dict(sorted(numbered.items()))
 
     def _row_codes(self) -> list[bytes]:

@@ -20,7 +20,10 @@ INT64_BOUNDS = (-(1 << 63), (1 << 63) - 1)
 
 
 class CallPlan:
-    def __init__(self, family: str, call: Json, columns: Columns) -> None:
+    def __init__(
+        self, family: str, call: Json, columns: Columns, values: Iterable[str] = ()
+    ) -> None:
+        """`values` are the texts of a table's columns, which a C++ host may then pass."""
         signature = self.signature = Signature(call, columns, f"{family}: call")
         self.program = Program()
         self._scalars = {scalar["name"]: scalar for scalar in signature.scalars}
@@ -45,7 +48,8 @@ class CallPlan:
         ]
         arguments += [(False, at) for at in range(len(self._scalars), len(self.variables))]
         sizes: list[Item] = [(self.program.names[name], name) for name in signature.sizes]
-        texts: list[Item] = [*sorted(self.program.texts)]
+        known = sorted({*self.program.texts, *values})
+        texts: list[Item] = [(text, expression.Text(text)) for text in known]
         self.text = encode(
             family,
             self.program.item,

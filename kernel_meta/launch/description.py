@@ -158,7 +158,7 @@ def _compare_shape(described: Json, kernel: Kernel, known: Mapping[str, int | st
 
 def _refuse_nvidia_features(described: Json, kernel: Kernel) -> None:
     kinds = {field.kind for param in described["params"] for field in layout(param).fields}
-    if "tensor_map" in kinds or "cluster" in described:
+    if "tensor_map" in kinds or "cluster" in described or math.prod(kernel.cluster) > 1:
         raise BinaryError(
-            f"{kernel.symbol} is for an AMD GPU, which has no clusters or tensor maps"
+            f"{kernel.symbol} is for an AMD GPU, where the runner has no clusters or tensor maps"
         )

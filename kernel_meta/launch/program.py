@@ -11,7 +11,7 @@ from kernel_meta.expression import Node, Operation, Text
 from kernel_meta.launch.scope import integer_tree, real_tree
 from kernel_meta.model import Json
 
-PLAN_FORMAT = 1
+PLAN_FORMAT = 2
 _INTEGER_OPCODES = (
     "+",
     "-",

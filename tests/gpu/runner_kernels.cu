@@ -65,3 +65,38 @@ extern "C" __global__ void dependent_increment(int* out) {
   asm volatile("griddepcontrol.launch_dependents;\ngriddepcontrol.wait;" ::: "memory");
   if (blockIdx.x == 0) *out += 1;
 }
+
+__device__ long long nanoseconds() {
+  long long now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+__device__ void spin(long long duration) {
+  const long long end = nanoseconds() + duration;
+  while (nanoseconds() < end) {
+  }
+}
+
+extern "C" __global__ void spin_then_stamp(long long* out, long long duration) {
+  spin(duration);
+  *out = nanoseconds();
+}
+
+extern "C" __global__ void release_then_spin(long long* out, long long duration) {
+  asm volatile("griddepcontrol.launch_dependents;");
+  spin(duration);
+  *out = nanoseconds();
+}
+
+extern "C" __global__ void stamp_then_wait(long long* out, long long) {
+  *out = nanoseconds();
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+extern "C" __global__ void mark_multiprocessor(long long* seen, long long duration) {
+  unsigned number;
+  asm volatile("mov.u32 %0, %%smid;" : "=r"(number));
+  spin(duration);
+  seen[number] = 1;
+}

@@ -5,6 +5,7 @@ import os
 import struct
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,7 +16,7 @@ import torch
 from artifact_loader import runtime
 from artifact_loader.runtime import DeviceArray, torch_op
 from kernel_meta.errors import LaunchError
-from tests.support.launching import SmallFamily
+from tests.support.launching import SmallFamily, compiled
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
@@ -54,17 +55,7 @@ params = ["visits", "counter", { i32 = "count" }]
 
 @functools.cache
 def cubin():
-    from cuda.bindings import nvrtc
-
-    source = Path(__file__).with_name("runner_kernels.cu").read_bytes()
-    _, program = nvrtc.nvrtcCreateProgram(source, b"runner_kernels.cu", 0, [], [])
-    (failed,) = nvrtc.nvrtcCompileProgram(program, 1, [f"-arch={arch()}".encode()])
-    log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
-    nvrtc.nvrtcGetProgramLog(program, log)
-    assert not failed, log.decode()
-    image = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
-    nvrtc.nvrtcGetCUBIN(program, image)
-    return image
+    return compiled(Path(__file__).with_name("runner_kernels.cu").read_bytes(), arch())
 
 
 def arch():
@@ -138,7 +129,7 @@ def test_one_kernel_with_recurring_shapes_while_launches_are_in_flight(both_path
 def test_an_output_is_an_ordinary_torch_tensor():
     out = make(AFFINE).call(counting(12).reshape(3, 4).requires_grad_())
     assert torch.equal(out, 2 * counting(12).reshape(3, 4))
-    assert out.untyped_storage().resizable() and not out.requires_grad
+    assert out.untyped_storage().resizable() and type(out) is torch.Tensor
 
 
 def test_a_tile_counter_on_two_streams_and_threads(both_paths):
@@ -198,6 +189,160 @@ def test_a_stream_by_keyword_keeps_its_workspace_from_the_current_stream():
     others = [torch.ones_like(x) for _ in range(8)]
     torch.cuda.synchronize()
     assert torch.equal(out, 4 * x) and all((other == 1).all() for other in others)
+
+
+@pytest.mark.parametrize("named_by", ["object", "handle"])
+@pytest.mark.parametrize("owner", ["torch", "cupy", "cupy inside torch"])
+def test_a_freed_argument_is_not_reused_under_a_stream_by_keyword(owner, named_by):
+    import cupy
+
+    def full(value):
+        if owner == "torch":
+            return torch.full((1024,), value, device="cuda", dtype=torch.float32)
+        made = cupy.full(1024, value, "f4")
+        return made if owner == "cupy" else torch.from_dlpack(made)
+
+    affine, side, given = make(AFFINE).call, torch.cuda.Stream(), full(0)
+    affine(given, out=given), torch.cuda._sleep(1), torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(200_000_000)
+    affine(given, 0, 123, given, stream=side if named_by == "object" else side.cuda_stream)
+    del given
+    others = [full(7) for _ in range(4)]
+    torch.cuda.synchronize()
+    assert all((other == 7).all() for other in others)
+
+
+def test_a_freed_argument_is_not_reused_inside_a_capture():
+    affine, side, graph = make(AFFINE).call, torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    affine(counting(8)), torch.cuda._sleep(1)
+    with torch.cuda.graph(graph):
+        given = counting(1024)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(20_000_000)
+        affine(given, 0, 123, given, stream=side.cuda_stream)
+        del given
+        other = torch.full((1024,), 7.0, device="cuda")
+        torch.cuda.current_stream().wait_stream(side)
+    graph.replay()
+    assert (other == 7).all()
+
+
+def test_a_raw_launch_runs_on_the_current_stream():
+    import cupy
+
+    family, side = make(AFFINE), torch.cuda.Stream()
+    kernel = family.load(family.rows[0]._replace(launch=None))
+    for current in (side, cupy.cuda.Stream.from_external(side)):
+        x = counting(100)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(50_000_000)
+            x.fill_(1)
+        with current:
+            kernel(struct.pack("QQqfi", x.data_ptr(), x.data_ptr(), 100, 2, 1), grid=1, block=128)
+        torch.cuda.synchronize()
+        assert (x == 3).all()
+
+
+def checked(returned):
+    assert not returned[0], returned[0]
+    return returned[1] if len(returned) == 2 else returned[1:]
+
+
+def timed(symbol, **keys):
+    return on_one_integer(symbol, '"out", { i64 = "n" }', "int64", **{"grid": 1, **keys})
+
+
+def test_a_green_context_keeps_its_share_on_reused_handles():
+    from cuda.bindings import driver
+
+    seen, mark = zero(256, dtype=torch.int64), timed("mark_multiprocessor", grid=4096)
+    kind = driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+    whole = checked(driver.cuDeviceGetDevResource(0, kind))
+    (part,), *_ = checked(driver.cuDevSmResourceSplitByCount(1, whole, 0, 16))
+    described = checked(driver.cuDevResourceGenerateDesc([part], 1))
+    green = checked(driver.cuGreenCtxCreate(described, 0, 1))
+
+    def multiprocessors(stream, context=None):
+        seen.zero_(), torch.cuda.synchronize()
+        first = seen[0]
+        context and driver.cuCtxPushCurrent(context)
+        for _ in range(50):
+            mark(first, 5000, stream=stream)
+        driver.cuStreamSynchronize(stream)
+        context and driver.cuCtxPopCurrent()
+        return int(seen.sum())
+
+    old = [int(checked(driver.cuStreamCreate(1))) for _ in range(8)]
+    assert min(map(multiprocessors, [0, *old])) > 16
+    assert multiprocessors(0, checked(driver.cuCtxFromGreenCtx(green))) == 16
+    for stream in old:
+        driver.cuStreamDestroy(stream)
+    new = [int(checked(driver.cuGreenCtxStreamCreate(green, 1, 0))) for _ in range(16)]
+    assert set(map(multiprocessors, new)) == {16}
+
+
+def test_the_next_launch_still_overlaps_a_kernel_that_releases_it():
+    early, follower = timed("release_then_spin"), timed("stamp_then_wait", programmatic="true")
+    ended, started = zero(2, dtype=torch.int64)
+    leads = []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(70):
+            torch.cuda._sleep(1_000_000)
+            early(ended, 200_000), follower(started, 0)
+            leads.append(int(ended - started))
+    assert numpy.median(leads[-15:]) > 100_000
+
+
+def test_a_streams_priority_holds(both_paths):
+    long, short = timed("spin_then_stamp", grid=400_000), timed("spin_then_stamp")
+    low, high = torch.cuda.Stream(), torch.cuda.Stream(priority=-1)
+    long_end, short_end = zero(2, dtype=torch.int64)
+    torch.cuda.synchronize()
+    long(long_end, 0, stream=low)
+    for _ in range(50):
+        short(short_end, 0, stream=high)
+    torch.cuda.synchronize()
+    long(long_end, 1_000_000, stream=low)  # Its blocks fill the GPU about a hundred times over.
+    time.sleep(0.005)
+    short(short_end, 0, stream=high)
+    torch.cuda.synchronize()
+    assert int(long_end - short_end) > 20_000_000
+
+
+@pytest.mark.parametrize("compiler", [None, "inductor"])
+def test_parameters_work_forward_and_raise_backward(compiler):
+    family = make(AFFINE)
+    affine = (
+        torch_op.register(family.call, family.table, f"graded_{compiler}")
+        if compiler
+        else family.call
+    )
+
+    def model(x):
+        return affine(x + 1), affine(x, 3.0, out=torch.empty_like(x))
+
+    model = torch.compile(model, fullgraph=True) if compiler else model
+    x = torch.nn.Parameter(counting(8))
+    for at, wanted in enumerate([2 * x + 2, 3 * x]):
+        result = model(x)[at]
+        assert torch.equal(result, wanted)
+        with pytest.raises(RuntimeError, match="no backward pass"):
+            result.sum().backward()
+
+
+def test_views_that_are_not_their_memory():
+    affine = make(AFFINE).call
+    with pytest.raises(LaunchError, match="negated"):
+        affine(torch._neg_view(counting(8)))
+    for transform in (torch.func.vmap, torch.func.jacrev, torch.func.functionalize):
+        with pytest.raises(LaunchError):
+            transform(affine)(counting(16).reshape(2, 8))
+    array = DeviceArray.from_numpy(numpy.arange(4, dtype="f4"))
+    copied = torch.from_dlpack(array, copy=True)
+    assert copied.data_ptr() != array.address and copied.tolist() == [0, 1, 2, 3]
 
 
 def test_two_contexts_on_one_gpu():

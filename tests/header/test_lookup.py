@@ -47,6 +47,12 @@ def cases():
     yield wide, [(sm_90, {**plain, "head_dim": n}) for n in range(-9, 709)]
     asked = [{**plain, "q_len": 0}, {**plain, "q_len": 3}, {"nope": 1}, {**plain, "head_dim": "x"}]
     yield make_table([make_row(guard="64 // q_len > 9")]), [(sm_90, one) for one in asked]
+    rows = [make_row(guard="64 // q_len > 9"), make_row(head_dim=64), make_row(guard="q_len < 1")]
+    yield make_table(rows), [(sm_90, one) for one in [*asked, {**asked[0], "head_dim": 64}]]
+    twins = ["v1_tile_4b", "v2_tile_40"]  # Their hashes are equal.
+    for texts in (twins, twins[:1], twins[1:]):
+        rows = [Row("sm_90", {"name": text}, (Kernel(text, ""),)) for text in texts]
+        yield reopened(odd._replace(rows=rows)), [(sm_90, {"name": text}) for text in twins]
     chips = make_table([make_row("gfx942"), make_row("gfx942-mi308")])
     yield chips, [(Device(f"gfx942{model}"), plain) for model in ("", "-mi300", "-mi308")]
     lone = odd._replace(columns=[], rows=[Row("sm_90", {}, (Kernel("only", ""),))])

@@ -39,6 +39,9 @@ ARTIFACT_LOADER_HIP_FUNCTIONS(SAME_FUNCTION)
 }  // namespace artifact_loader::hip
 
 static_assert(hipSuccess == 0);
+static_assert(hip::kErrorNotReady == hipErrorNotReady);
+static_assert(hip::kCaptureStatusNone == hipStreamCaptureStatusNone);
+static_assert(hip::kEventDisableTiming == hipEventDisableTiming);
 static_assert(hip::kMemcpyDefault == hipMemcpyDefault);
 static_assert(hip::kCaptureModeRelaxed == hipStreamCaptureModeRelaxed);
 static_assert(hip::kFunctionMostThreads == HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK);

@@ -316,3 +316,25 @@ def test_a_device_array_keeps_its_bits(gpu):
     freed = gpu.count("cuMemFree_v2")
     del array
     assert gpu.count("cuMemFree_v2") == freed + 1
+
+
+TWINS = ["v1_tile_4b", "v2_tile_40"]  # Their hashes are equal.
+BY_TEXT = f"""
+call.args = [{{ name = "x", dtype = "fp32", shape = ["rows"] }}]
+launch.kernels = [{{ grid = 1, block = 1, params = [{{ bool = "kind == '{TWINS[0]}'" }}] }}]
+"""
+
+
+def test_texts_with_one_hash_are_told_apart(gpu):
+    columns, x = [Column("kind", "str")], gpu.tensor((1,))
+    both = SmallFamily(BY_TEXT, columns, [{"kind": text} for text in TWINS])
+    for text in TWINS * 2:
+        both.call(x, kind=text)
+    launches = [(launch.symbol, launch.params) for launch in gpu.take()]
+    assert launches == [("k0_0", [b"\1"]), ("k0_1", [b"\0"])] * 2
+    with pytest.raises(LaunchError, match=f"this entry is for kind={TWINS[0]}"):
+        both.load(both.rows[0])(x, kind=TWINS[1])
+    one = SmallFamily(BY_TEXT, columns, [{"kind": TWINS[0]}])
+    one.call(x, kind=TWINS[0])
+    with pytest.raises(KernelNotFound, match=TWINS[1]):
+        one.call(x, kind=TWINS[1])

@@ -9,7 +9,7 @@ import torch
 from artifact_loader import runtime
 from kernel_meta.errors import LaunchError
 from tests.support.launching import SmallFamily
-from tests.support.stand_in import on_gpu, pointer, read_tensor_map
+from tests.support.stand_in import machine, on_gpu, pointer, read_tensor_map
 
 CALL = """
 call.args = [
@@ -258,3 +258,21 @@ def test_threads_never_mix_their_arguments(gpu):
     for launch in launches:
         n = launch.grid[0]
         assert launch.params == [pointer(tensors[n]), struct.pack("i", n)]
+
+
+@pytest.mark.parametrize(
+    ("driver", "rows", "cleared"), [(13010, 1023, True), (13010, 1024, False), (13020, 8, False)]
+)
+def test_a_small_tensor_map_gets_nvidias_remedy_on_older_drivers(driver, rows, cleared):
+    with machine("sm_100", driver=driver) as gpu:
+        one_kernel('{ tensor_map = "x", box = [1, 8] }').call(gpu.tensor((rows, 64), "bf16"))
+        assert read_tensor_map(gpu.take()[0].params[0]).shape[0] == 64 + (not cleared) * (1 << 21)
+
+
+def test_oversized_shared_memory_where_the_chip_has_it():
+    with machine("sm_107", driver=13040) as gpu:
+        family, x = one_kernel(shared_bytes='"n"'), gpu.tensor((8, 64), "bf16")
+        family.call(x, 327 * 1024)
+        assert gpu.take()[0].shared_bytes == 327 * 1024
+        with pytest.raises(LaunchError, match="bytes of dynamic shared memory"):
+            family.call(x, 327 * 1024 + 1)

@@ -253,3 +253,12 @@ def test_raw_launches_and_errors_on_hip():
             kernel(bytes(12), grid=2)
         with pytest.raises(KernelNotFound, match="built for sm_90, but the GPU is gfx950"):
             load_raw()
+
+
+def test_a_kernel_that_needs_clusters_is_refused_on_amd_before_it_is_loaded():
+    with stand_in.machine("gfx1250") as gpu:
+        with pytest.raises(LaunchError, match=r"clusters of \[4, 1, 1\].*no clusters on AMD"):
+            load_raw(declared=(8, 4), arch="gfx1250", cluster=(4, 1, 1))
+        assert gpu.count("hipModuleLoadData") == 0
+        load_raw(declared=(8, 4), arch="gfx1250", threads=64, cluster=(1, 1, 1))(bytes(12), grid=2)
+        assert len(gpu.take()) == 1

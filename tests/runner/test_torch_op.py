@@ -44,6 +44,8 @@ def op():
         returned = family.call(**given | tensors)
         outputs = returned if isinstance(returned, tuple) else (returned,)
         outputs = [one.as_subclass(torch.Tensor).fill_(3) for one in outputs]
+        if given.get("out") is None:  # The subclass made them views, which a real output is not.
+            outputs = [one.clone() for one in outputs]
         if given.get("state") is not None:
             given["state"].add_(1)
         return tuple(outputs) if len(outputs) > 1 else outputs[0]
@@ -94,3 +96,40 @@ def test_it_is_called_as_the_family_is(op):
         op(x, x=x)
     with pytest.raises(LaunchError, match="x is missing"):
         op(state=torch.zeros(8))
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@pytest.mark.parametrize("result", ["allocated", "beside a write", "written", "a view's base"])
+def test_a_parameter_works_forward_and_raises_backward(op, backend, result):
+    def model(x):
+        state, base = torch.zeros(8), torch.zeros(16)
+        op(x, base[:8])
+        results = {"allocated": op(x), "beside a write": op(x, state), "written": state}
+        return results.get(result, base).sum() + x.sum()
+
+    torch._dynamo.reset()
+    model = (
+        torch.compile(model, fullgraph=True, dynamic=True, backend=backend) if backend else model
+    )
+    loss = model(torch.nn.Parameter(torch.zeros(2, 8)))
+    assert loss.item() == (48 if result in ("allocated", "beside a write") else 8)
+    with pytest.raises(RuntimeError, match="has no backward pass"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_users_formula_replaces_the_refusal(op, backend):
+    text = """
+    call.args = [
+      { name = "x", dtype = "fp32", shape = ["n"] },
+      { name = "out", dtype = "fp32", shape = ["n"], output = true },
+    ]
+    launch.kernels = [{ grid = 1, block = 1, params = [] }]
+    """
+    name = f"mylib::triple_{backend}"
+    triple = torch_op.register(lambda x: 3 * x, SmallFamily(text).table, name)
+    torch.library.register_autograd(name, lambda ctx, gradient: 3 * gradient)
+    model = torch.compile(triple, fullgraph=True, backend=backend) if backend else triple
+    x = torch.nn.Parameter(torch.zeros(2))
+    model(x).sum().backward()
+    assert x.grad.tolist() == [3, 3]

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from artifact_loader import Registry
-from artifact_loader.demo.steps import run_demo
+from artifact_loader.demo import run_demo
 from kernel_meta.errors import IntegrityError, KernelNotFound, LaunchError, StoreUnavailable
 from tests.support import stand_in
 from tests.support.launching import served_starter

@@ -7,7 +7,7 @@ import tomllib
 from artifact_loader import Registry, runtime
 from artifact_loader.build.family import build_family
 from artifact_loader.build.spec import read_spec
-from artifact_loader.demo.steps import STARTER
+from artifact_loader.demo import STARTER
 from artifact_loader.publish.publisher import publish
 from artifact_loader.runtime import _runner
 from artifact_loader.runtime.gpus import CUDA
@@ -66,6 +66,20 @@ class SmallFamily:
     def _choose(self, device, request):
         self.requests.append((device, request))
         return self._load_row(self._resolver.resolve(device, request))
+
+
+def compiled(source, arch, *options):
+    from cuda.bindings import nvrtc
+
+    _, program = nvrtc.nvrtcCreateProgram(source, b"kernels.cu", 0, [], [])
+    options = [f"-arch={arch}".encode(), *options]
+    (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+    log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
+    nvrtc.nvrtcGetProgramLog(program, log)
+    assert not failed, log.decode()
+    image = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
+    nvrtc.nvrtcGetCUBIN(program, image)
+    return image
 
 
 @functools.cache

@@ -132,6 +132,16 @@ class Machine:
         yield
         self.library.cuCtxPopCurrent_v2(ctypes.byref(context))
 
+    def reuse_handle(self, stream, own_context=False):
+        """Give the handle to a new stream, which may be of a context of its own."""
+        context = self.library.stand_in_new_context(0) if own_context else None
+        self.library.stand_in_new_stream(ctypes.c_void_p(stream), ctypes.c_void_p(context))
+
+    def set_stream_attribute(self, stream, attribute, value):
+        self.library.cuStreamSetAttribute(
+            ctypes.c_void_p(stream), attribute, value.ljust(64, b"\0")
+        )
+
     def set_torch_stream(self, stream):
         self.library.stand_in_set_stream(ctypes.c_void_p(stream))
 

@@ -16,6 +16,8 @@ using namespace stand_in;
 
 namespace {
 
+constexpr int kOversizedBytes = 327 * 1024;
+
 using Chain = std::deque<Work>;
 struct Node {
   size_t index;
@@ -99,8 +101,10 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice dev
       {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, m.nvidia[device] % 10},
       {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, kSmCount},
       {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, shared_limit(device)},
+      {CU_DEVICE_ATTRIBUTE_MAX_OVERSIZED_SHARED_MEMORY_PER_BLOCK,
+       m.nvidia[device] == 107 ? kOversizedBytes : 0},
       {CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH, m.nvidia[device] >= 90}};
-  return *value = values.at(which), CUDA_SUCCESS;
+  return *value = values.count(which) ? values.at(which) : 1, CUDA_SUCCESS;
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
@@ -134,9 +138,42 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
   return context_stack().pop_back(), CUDA_SUCCESS;
 }
 
-CUresult cuStreamGetCtx(CUstream, CUcontext* context) {
+CUresult cuCtxGetCurrent(CUcontext* context) {
   return *context = reinterpret_cast<CUcontext>(current()), CUDA_SUCCESS;
 }
+
+CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
+  CUDA_ENTER;
+  Context* own = m.streams[stream].context;
+  return *context = reinterpret_cast<CUcontext>(own ? own : current()), CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetId(CUstream stream, unsigned long long* id) {
+  CUDA_ENTER;
+  if (!m.streams[stream].id) m.streams[stream].id = m.next_id++;
+  return *id = m.streams[stream].id, CUDA_SUCCESS;
+}
+
+CUresult cuStreamSetAttribute(CUstream stream, CUstreamAttrID id, const CUstreamAttrValue* value) {
+  CUDA_ENTER;
+  m.streams[stream].attributes[id].assign(reinterpret_cast<const char*>(value), sizeof *value);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetAttribute(CUstream stream, CUstreamAttrID id, CUstreamAttrValue* value) {
+  CUDA_ENTER;
+  *value = {};
+  m.streams[stream].attributes[id].copy(reinterpret_cast<char*>(value), sizeof *value);
+  return CUDA_SUCCESS;
+}
+
+// A test keeps a stream busy by making cuEventQuery fail with CUDA_ERROR_NOT_READY.
+// clang-format off
+CUresult cuEventCreate(CUevent* event, unsigned) { CUDA_ENTER; return *event = reinterpret_cast<CUevent>(m.next_id++), CUDA_SUCCESS; }
+CUresult cuEventRecord(CUevent, CUstream stream) { CUDA_ENTER; NEED(!m.capturing.count(stream), CAPTURED_EVENT); return CUDA_SUCCESS; }
+CUresult cuEventQuery(CUevent) { CUDA_ENTER; NEED(!spoils_capture(), STREAM_CAPTURE_UNSUPPORTED); return CUDA_SUCCESS; }
+CUresult cuEventDestroy(CUevent) { CUDA_ENTER; return CUDA_SUCCESS; }
+// clang-format on
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   return std::swap(*mode, capture_mode), CUDA_SUCCESS;
@@ -178,7 +215,9 @@ CUresult cuFuncLoad(CUfunction) {
 
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute which, CUfunction function) {
   const Kernel& kernel = function_of(function).kernel;
-  *value = which == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES ? kernel.static_shared : kernel.threads;
+  *value = which == CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES       ? kernel.static_shared
+           : which == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? kernel.threads
+                                                              : 1;
   return CUDA_SUCCESS;
 }
 
@@ -188,6 +227,11 @@ CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute which, int v
   const int device = function.context->device;
   if (which == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) {
     return m.nvidia[device] >= 90 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+  }
+  if (which == CU_FUNC_ATTRIBUTE_SHARED_MEMORY_MODE) {
+    NEED(value == CU_SHARED_MEMORY_MODE_ALLOW_OVERSIZED_SHARED_MEMORY && m.nvidia[device] == 107,
+         INVALID_VALUE);
+    return function.most_shared = kOversizedBytes - function.kernel.static_shared, CUDA_SUCCESS;
   }
   NEED(value + function.kernel.static_shared <= shared_limit(device), INVALID_VALUE);
   return function.most_shared = value, CUDA_SUCCESS;
@@ -228,7 +272,8 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
                                 CUtensorMapSwizzle swizzle, CUtensorMapL2promotion promotion,
                                 CUtensorMapFloatOOBfill fill) {
   CUDA_ENTER;
-  NEED(reinterpret_cast<uintptr_t>(map) % 64 == 0 && rank >= 1 && rank <= 5, INVALID_VALUE);
+  NEED(reinterpret_cast<uintptr_t>(map) % alignof(CUtensorMap) == 0 && rank >= 1 && rank <= 5,
+       INVALID_VALUE);
   struct {
     void* address;
     uint64_t shape[5], strides[4];
@@ -237,6 +282,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
   std::memcpy(out.shape, shape, 8 * rank);
   std::memcpy(out.strides, strides, 8 * (rank - 1));
   std::memcpy(out.box, box, 4 * rank);
+  if (m.nvidia[current()->device] >= 100) out.shape[0] |= 1 << 21;  // The runner may clear it.
   *map = {};
   return std::memcpy(map, &out, sizeof out), CUDA_SUCCESS;
 }

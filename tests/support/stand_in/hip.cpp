@@ -39,7 +39,17 @@ hipError_t hipGetDeviceCount(int* count) { HIP_ENTER; return *count = m.amd.size
 hipError_t hipGetDevice(int* device) { return *device = current, hipSuccess; }
 hipError_t hipMalloc(void** data, size_t bytes) { return *data = allocate(bytes), hipSuccess; }
 hipError_t hipFree(void* data) { return std::free(data), hipSuccess; }
+hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned) { HIP_ENTER; return *event = reinterpret_cast<hipEvent_t>(m.next_id++), hipSuccess; }
+hipError_t hipEventRecord(hipEvent_t, hipStream_t) { HIP_ENTER; return hipSuccess; }
+hipError_t hipEventQuery(hipEvent_t) { HIP_ENTER; return hipSuccess; }
+hipError_t hipEventDestroy(hipEvent_t) { HIP_ENTER; return hipSuccess; }
 // clang-format on
+
+hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* status) {
+  HIP_ENTER;
+  *status = m.capturing.count(stream) ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone;
+  return hipSuccess;
+}
 
 hipError_t hipSetDevice(int device) {
   if (static_cast<size_t>(device) >= machine().amd.size()) return hipErrorInvalidDevice;

@@ -103,7 +103,7 @@ void stand_in_reset(int (*read_image)(const void*)) {
   Machine& m = machine();
   std::lock_guard lock(m.mutex);
   m.nvidia.clear(), m.amd.clear(), m.events.clear(), m.failures.clear(), m.capturing.clear();
-  m.counts.clear(), context_stack().clear();
+  m.counts.clear(), m.streams.clear(), context_stack().clear();
   m.recording = true;
   m.read_image = read_image;
   for (int device = 0; device < 8; ++device) m.primaries[device] = {device, m.next_id++};
@@ -119,16 +119,30 @@ void stand_in_add_kernel(const char* symbol, const size_t* params, int count, in
   being_read.push_back({symbol, {params, params + count}, threads, shared});
 }
 void stand_in_record(int on) { machine().recording = on; }
-void stand_in_fail(const char* name, int code) { machine().failures[name] = code; }
-long stand_in_count(const char* name) { return machine().counts[name]; }
+// While it is locked, every driver call of another thread waits.
+void stand_in_lock(int on) { on ? machine().mutex.lock() : machine().mutex.unlock(); }
+void stand_in_fail(const char* name, int code) {
+  std::lock_guard lock(machine().mutex);
+  machine().failures[name] = code;
+}
+long stand_in_count(const char* name) {
+  std::lock_guard lock(machine().mutex);
+  return machine().counts[name];
+}
 
 void stand_in_capture(void* stream, int on) {
+  std::lock_guard lock(machine().mutex);
   on ? static_cast<void>(machine().capturing.insert(stream))
      : static_cast<void>(machine().capturing.erase(stream));
 }
 
 void* stand_in_new_context(int device) {
   return &machine().contexts.emplace_back(Context{device, machine().next_id++});
+}
+
+// The handle now names a new stream, as after the old one was destroyed.
+void stand_in_new_stream(void* stream, void* context) {
+  machine().streams[stream] = {0, static_cast<Context*>(context), {}};
 }
 
 const char* stand_in_take_events() {

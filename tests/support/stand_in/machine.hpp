@@ -37,6 +37,12 @@ struct Work {
   size_t fill_bytes = 0;
 };
 
+struct StreamState {
+  unsigned long long id = 0;   // It is given on first use.
+  Context* context = nullptr;  // Null stands for the current one.
+  std::map<int, std::string> attributes;
+};
+
 struct Machine {
   std::recursive_mutex mutex;
   std::vector<int> nvidia;                       // Compute capabilities, times ten.
@@ -46,6 +52,7 @@ struct Machine {
   std::string events;
   std::map<std::string, int> failures;
   std::set<void*> capturing;
+  std::map<void*, StreamState> streams;
   std::map<std::string, long> counts;
   std::deque<Context> contexts;
   std::deque<std::deque<Kernel>> libraries;
