@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-import re
 
 from artifact_loader.settings import Settings
 from artifact_loader.transports.base import Store
 from artifact_loader.transports.folder import FolderStore
+from artifact_loader.transports.urls import is_url, locate, without_secrets
 from kernel_meta.errors import InputError
+
+__all__ = ["is_url", "locate", "open_local_store", "open_store", "without_secrets"]
 
 _REMOTE_MODULES = {
     **dict.fromkeys(("https", "http"), "http"),
@@ -18,7 +20,7 @@ _REMOTE_MODULES = {
 
 
 def open_store(location: str, settings: Settings) -> Store:
-    """Touches no network, and imports no client library."""
+    """Opening touches no network, and imports no client library."""
     location = locate(location)
     if not is_url(location):
         return open_local_store(location)
@@ -35,7 +37,7 @@ def open_store(location: str, settings: Settings) -> Store:
 
     from artifact_loader.transports.remote import RemoteStore
 
-    return RemoteStore(_REMOTE_MODULES[scheme], location, without_secrets(location), settings)
+    return RemoteStore(_REMOTE_MODULES[scheme], location, settings)
 
 
 def open_local_store(path: str) -> Store:
@@ -45,24 +47,3 @@ def open_local_store(path: str) -> Store:
     from artifact_loader.transports.bundle import BundleStore
 
     return BundleStore(path)
-
-
-def locate(location: str, base_folder: str = "") -> str:
-    """A URL as it is, or an absolute path."""
-    location = location.strip()
-    if location.startswith("file://"):
-        from urllib.parse import unquote, urlsplit
-
-        return unquote(urlsplit(location).path)
-    if is_url(location):
-        return location
-    return os.path.abspath(os.path.join(base_folder, os.path.expanduser(location)))
-
-
-def is_url(location: str) -> bool:
-    return "://" in location
-
-
-def without_secrets(location: str) -> str:
-    """Without user, password and query. It takes any text, as a bad URL must be shown too."""
-    return re.sub(r"(?<=://).*@|[?#].*", "", location) if is_url(location) else location

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from kernel_meta.errors import StoreUnavailable
 from kernel_meta.table import Table
@@ -33,14 +33,30 @@ class Unreachable(Transient):
     """The store does not answer at all, so other objects should avoid it too."""
 
 
-def status_failure(status: int, credentials: str, retry_after_seconds: float = 0.0) -> StoreFailure:
-    """For an HTTP status. `credentials` says where this kind of store takes them from."""
+class NoConditionalWrites(StoreFailure):
+    """The store cannot notice a rival writer, so `update` has written nothing."""
+
+
+def status_failure(
+    status: int, advice: str, code: str = "", retry_after_seconds: float = 0.0
+) -> StoreFailure:
+    """`advice` is for a refused login, and `code` is the server's own name for the error."""
+    message = f"HTTP {status} {code}".strip()
     if status in (404, 410):
-        return Missing(f"HTTP {status}")
+        return Missing(message)
+    if status == 407:
+        return StoreFailure(f"{message}: the proxy wants a login; give it in the proxy's URL")
     # CDNs in front of kernel stores are known to answer 403 at random for files that exist.
     if status in (403, 408, 425, 429) or status >= 500:
-        return Transient(f"HTTP {status}", retry_after_seconds)
-    return StoreFailure(f"HTTP {status}" + f"; give credentials in {credentials}" * (status == 401))
+        return Transient(message, retry_after_seconds)
+    return StoreFailure(f"{message}; {advice}" if status == 401 else message)
+
+
+class Listed(NamedTuple):
+    name: str
+    size: int
+    modified: float | None
+    """When it was last written, in seconds since the epoch, if the store knows."""
 
 
 class Readable(Protocol):
@@ -50,9 +66,11 @@ class Readable(Protocol):
 
 class Store(ABC):
     location: str
-    """Safe to print."""
+    """It holds no secret."""
     is_local: bool = False
     """A local store is read in place, also when offline. Others are downloaded into the cache."""
+    is_tree: bool = False
+    """Its blobs are plain files, at the paths that their table gives."""
 
     @abstractmethod
     def open(self, name: str) -> AbstractContextManager[Readable]:
@@ -77,18 +95,26 @@ class Store(ABC):
         """The objects in a folder, if this store can list them. Loading never needs it."""
         return []
 
+    def listing(self, folder: str) -> list[Listed]:
+        """As `names`, with sizes and dates. A store that cannot list fails."""
+        raise StoreFailure("it cannot be listed; name the folder or bucket behind it")
+
+    def delete(self, name: str) -> None:
+        """An object that is absent already is no failure."""
+        raise StoreFailure("it cannot be written; name the folder or bucket behind it")
+
     def write(self, name: str, data: bytes) -> None:
-        """All or nothing. A damaged object of the same name is replaced."""
+        """The object appears whole or not at all, and replaces any of the same name."""
         raise StoreUnavailable(
             f"{self.location} cannot be written; publish to the folder or bucket behind it"
         )
 
     def update(self, name: str, change: Callable[[], bytes | None]) -> None:
-        """Writes what `change` makes of the object, if anything.
+        """Writes what `change` makes of the object, if anything, and loses no rival's write.
 
-        Stores that can notice a rival writer wait for it or raise Transient, so that none is lost.
+        It waits for a rival, or raises Transient or NoConditionalWrites.
         """
-        if (data := change()) is not None:
+        if data := change():
             self.write(name, data)
 
     def discard(self, name: str) -> None:  # noqa: B027

@@ -6,16 +6,17 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
 from artifact_loader.extras import needing
 from artifact_loader.settings import Settings
-from artifact_loader.transports import without_secrets
 from artifact_loader.transports.base import (
     CONNECT_SECONDS,
+    Listed,
     Missing,
+    NoConditionalWrites,
     Readable,
     Store,
     StoreFailure,
@@ -23,14 +24,18 @@ from artifact_loader.transports.base import (
     Unreachable,
     status_failure,
 )
+from artifact_loader.transports.timeouts import Pace, upload_while_progressing
+from artifact_loader.transports.urls import parse_url, without_secrets
 from kernel_meta.errors import InputError
 
 with needing("buckets", "a store in a bucket"):
     import obstore
     from obstore import exceptions
 
-_CHUNK_BYTES = 1 << 16
-_LONGEST_REQUEST = timedelta(hours=1)
+# obstore needs a limit for a whole request, though only a lack of progress should end one.
+_MAX_REQUEST = timedelta(days=1)
+# obstore renews credentials five minutes early, and botocore's own last at least ten more.
+_CREDENTIALS_LIFETIME = timedelta(minutes=9)
 # obstore's threads start with the first request, and a fork would wait on them for ever.
 _first_user: dict[str, int] = {}
 
@@ -43,69 +48,130 @@ class BucketStore(Store):
                 "with `spawn`, run `artifact-sync pull` first, or read the bucket over HTTPS"
             )
         self.location = without_secrets(url)
-        options: Any = {
+        self._timeout_seconds = settings.timeout_seconds
+        parts = parse_url(url)
+        # In Azure's URLs, a name before the @ is the container.
+        if parts.query or parts.password or (parts.username and parts.scheme != "az"):
+            raise InputError(f"{self.location}: give credentials in the cloud's usual variables")
+        # Retries are the caller's, so that they follow one rule for every kind of store.
+        options: Any = {"retry_config": {"max_retries": 0}}
+        if parts.scheme == "s3" and settings.aws_profile:
+            options |= _profile_options(settings.aws_profile)
+        client: Any = {
             "allow_http": True,  # Only an endpoint that the user set can be plain HTTP.
             "connect_timeout": timedelta(seconds=min(CONNECT_SECONDS, settings.timeout_seconds)),
-            "read_timeout": timedelta(seconds=settings.timeout_seconds),
-            "timeout": _LONGEST_REQUEST,
+            "timeout": _MAX_REQUEST,
         }
         try:
             if settings.ca_file:
-                options["root_certificate"] = Path(settings.ca_file).read_bytes()
-            # Retries are the caller's, so that they follow one rule for every kind of store.
-            self._bucket = obstore.store.from_url(
-                url, client_options=options, retry_config={"max_retries": 0}
-            )
+                client["root_certificate"] = Path(settings.ca_file).read_bytes()
+            # The read timeout also runs while a request is sent, so uploads go without it.
+            self._uploader = obstore.store.from_url(url, client_options=client, **options)
+            client["read_timeout"] = timedelta(seconds=settings.timeout_seconds)
+            self._bucket = obstore.store.from_url(url, client_options=client, **options)
         except (exceptions.BaseError, OSError, ValueError) as error:
             raise InputError(f"cannot open {self.location}: {_first_line(error)}") from None
 
     @contextmanager
     def open(self, name: str) -> Iterator[Readable]:
         with _as_store_failure():
-            chunks = iter(obstore.get(self._bucket, name).stream(_CHUNK_BYTES))
-        yield _Body(chunks)
+            chunks = iter(obstore.get(self._bucket, name).stream(min_chunk_size=1))
+        yield _Body(chunks, Pace(self._timeout_seconds))
 
     def names(self, folder: str) -> list[str]:
+        return [found.name for found in self.listing(folder)]
+
+    def listing(self, folder: str) -> list[Listed]:
         with suppress(Missing), _as_store_failure():
-            return [found["path"] for found in obstore.list(self._bucket, folder).collect()]
+            return [
+                Listed(found["path"], found["size"], found["last_modified"].timestamp())
+                for found in obstore.list(self._bucket, folder).collect()
+            ]
         return []
 
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: bytes, condition: Any = None) -> None:
         with _as_store_failure():
-            obstore.put(self._bucket, name, data)
+            upload_while_progressing(
+                lambda: obstore.put(self._uploader, name, data, mode=condition),
+                self._timeout_seconds,
+            )
+
+    def delete(self, name: str) -> None:
+        with suppress(Missing), _as_store_failure():
+            obstore.delete(self._bucket, name)
 
     def update(self, name: str, change: Callable[[], bytes | None]) -> None:
         condition: Any = "create"
         with suppress(Missing), _as_store_failure():
             found = obstore.head(self._bucket, name)
             marks = {"e_tag": found["e_tag"], "version": found["version"]}
-            condition = {key: mark for key, mark in marks.items() if mark} or "overwrite"
-        if (data := change()) is None:
-            return
-        try:
-            with _as_store_failure():
-                obstore.put(self._bucket, name, data, mode=condition)
-        except _NoConditions:
-            self.write(name, data)
+            condition = {key: mark for key, mark in marks.items() if mark}
+        with suppress(NoConditionalWrites):
+            if condition:
+                if data := change():
+                    self.write(name, data, condition)
+                return
+        super().update(name, change)
 
 
 connect = BucketStore
 
 
-class _NoConditions(StoreFailure):
-    """Some servers that speak S3 have no conditional writes."""
-
-
 class _Body:
-    def __init__(self, chunks: Iterator[Any]) -> None:
+    def __init__(self, chunks: Iterator[Any], pace: Pace) -> None:
         self._chunks = chunks
+        self._pace = pace
         self._left = b""
 
     def read(self, size: int) -> bytes:
         with _as_store_failure():
-            self._left = self._left or bytes(next(self._chunks, b""))
+            self._left = self._left or self._pace.read(lambda: bytes(next(self._chunks, b"")))
         data, self._left = self._left[:size], self._left[size:]
         return data
+
+
+def _profile_options(profile: str) -> dict[str, Any]:
+    """obstore reads no AWS profile, so botocore supplies its credentials, region and endpoint."""
+    with needing("buckets", "AWS_PROFILE"):
+        import botocore.exceptions
+        import botocore.session
+        from botocore.configprovider import ConfiguredEndpointProvider
+
+    @contextmanager
+    def explained() -> Iterator[None]:
+        try:
+            yield
+        except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError) as error:
+            # What a credential process printed may hold a secret.
+            hidden = isinstance(error, botocore.exceptions.CredentialRetrievalError)
+            cause = "its source of credentials failed" if hidden else _first_line(error)
+            raise StoreFailure(f"AWS profile {profile}: {cause}") from None
+
+    def credentials() -> dict[str, Any]:
+        with explained():
+            keys = source.get_frozen_credentials()
+        return {
+            "access_key_id": keys.access_key,
+            "secret_access_key": keys.secret_key,
+            "token": keys.token,
+            "expires_at": datetime.now(UTC) + _CREDENTIALS_LIFETIME,
+        }
+
+    with explained():
+        # As with AWS's own tools, variables in the environment come before the profile.
+        session = botocore.session.Session()
+        session.get_component("config_store").set_config_variable("profile", profile)
+        endpoints = ConfiguredEndpointProvider(
+            session.full_config, session.get_scoped_config(), "s3"
+        )
+        found = {"endpoint": endpoints.provide(), "region": session.get_config_variable("region")}
+        source = session.get_credentials()
+    if source is None:
+        raise StoreFailure(f"AWS profile {profile} has no credentials")
+    credentials()
+    # botocore does not know these two variables, which obstore reads.
+    config = {k: v for k, v in found.items() if v and not os.environ.get(f"AWS_{k.upper()}")}
+    return {"config": config, "credential_provider": credentials}
 
 
 @contextmanager
@@ -113,23 +179,29 @@ def _as_store_failure() -> Iterator[None]:
     """obstore's texts hold URLs, which may be signed, so only the status or cause is kept."""
     try:
         yield
-    except (FileNotFoundError, exceptions.NotFoundError):
-        raise Missing("no such object or bucket") from None
+    except (FileNotFoundError, exceptions.NotFoundError) as error:
+        raise Missing(f"no such {'bucket' if 'NoSuchBucket' in str(error) else 'object'}") from None
     except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
         raise Transient("another writer changed it first") from None
     except (exceptions.BaseError, NotImplementedError, OSError) as error:
         text = str(error)
         status = re.search(r"status code: (\d{3})", text)
         if isinstance(error, NotImplementedError) or (status and status[1] == "501"):
-            raise _NoConditions("the server does not implement this request") from None
+            raise NoConditionalWrites("the server does not implement this request") from None
         if status:
-            raise status_failure(int(status[1]), "the cloud's usual variables") from None
+            code = re.search(r"<Code>(\w{1,40})</Code>", text)
+            advice = "give credentials in the cloud's usual variables"
+            raise status_failure(int(status[1]), advice, code[1] if code else "") from None
         if "certificate" in text.lower():
             raise StoreFailure("TLS failed; name a private CA in REQUESTS_CA_BUNDLE") from None
         if re.search("TimedOut|timed out", text):
             raise Unreachable("timed out") from None
         if re.search(r"\bConnect\b", text):
-            raise Unreachable("cannot connect to it, or to the source of credentials") from None
+            causes = re.findall(
+                r'message: "([\w ]+)"|\b(Tunnel\w+|ProxyAuthRequired|dns error)', text
+            )
+            cause = f": {''.join(causes[-1])}" if causes else ""
+            raise Unreachable(f"cannot connect to it or its source of credentials{cause}") from None
         raise Transient(_first_line(error)) from None
 
 

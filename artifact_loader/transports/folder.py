@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
-from artifact_loader.files import replacing
-from artifact_loader.transports.base import Missing, Readable, Store, StoreFailure
+from artifact_loader.files import edit, replacing
+from artifact_loader.transports.base import Listed, Missing, Readable, Store, StoreFailure
 
 
 class FolderStore(Store):
@@ -40,16 +40,35 @@ class FolderStore(Store):
             return []
         return [f"{folder}/{name}" for name in sorted(found)]
 
+    def listing(self, folder: str) -> list[Listed]:
+        found = []
+        with suppress(Missing), _as_store_failure(), os.scandir(self.path(folder)) as entries:
+            for entry in filter(os.DirEntry.is_file, entries):
+                with suppress(FileNotFoundError):
+                    status = entry.stat()
+                    found.append(Listed(f"{folder}/{entry.name}", status.st_size, status.st_mtime))
+        return sorted(found)
+
+    def delete(self, name: str) -> None:
+        with suppress(Missing), _as_store_failure():
+            os.unlink(self.path(name))
+
     def write(self, name: str, data: bytes) -> None:
-        try:
-            with replacing(self.path(name), self._durable) as file:
-                file.write(data)
-        except OSError as error:
-            raise StoreFailure(f"cannot write {self.path(name)}: {error.strerror}") from error
+        with self._writing(name), replacing(self.path(name), self._durable) as file:
+            file.write(data)
 
     def update(self, name: str, change: Callable[[], bytes | None]) -> None:
-        with self.lock(name):
-            super().update(name, change)
+        # The first look lets a store that is read-only, and needs no change, pass.
+        if change():
+            with self._writing(name):
+                edit(self.path(name), change)
+
+    @contextmanager
+    def _writing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StoreFailure(f"cannot write {self.path(name)}: {error.strerror}") from error
 
     def lock(self, name: str) -> AbstractContextManager[Callable[[], None]]:
         from artifact_loader.locks import work_lock
@@ -57,8 +76,8 @@ class FolderStore(Store):
         return work_lock(self.path(name), self._patience_seconds)
 
     def discard(self, name: str) -> None:
-        with suppress(OSError):
-            os.unlink(self.path(name))
+        with suppress(StoreFailure):
+            self.delete(name)
 
 
 @contextmanager

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from urllib.parse import quote
 
 from artifact_loader.settings import Settings
-from artifact_loader.transports import without_secrets
 from artifact_loader.transports.base import Readable, Store
 from artifact_loader.transports.http_client import HttpClient, check_status
+from artifact_loader.transports.urls import without_secrets
 
 
 class HttpStore(Store):

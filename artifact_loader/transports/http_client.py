@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import email.utils
+import http.client
+import re
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
-from urllib.parse import SplitResult, unquote, urlsplit
+from urllib.parse import SplitResult, unquote_to_bytes
 
 import requests
 import urllib3
@@ -15,7 +18,6 @@ from requests.adapters import HTTPAdapter
 from requests.auth import AuthBase, HTTPBasicAuth
 
 from artifact_loader.settings import Settings
-from artifact_loader.transports import without_secrets
 from artifact_loader.transports.base import (
     CONNECT_SECONDS,
     Readable,
@@ -24,42 +26,50 @@ from artifact_loader.transports.base import (
     Unreachable,
     status_failure,
 )
+from artifact_loader.transports.timeouts import Pace, PacedConnection
+from artifact_loader.transports.urls import parse_url, without_secrets
 from kernel_meta.errors import InputError
 
+LOGIN_ADVICE = "give credentials in ARTIFACT_LOADER_TOKENS or netrc"
 _FIRST_ANSWER_SECONDS = 5.0
 _CONNECTIONS = 64
-_SLOWEST_BYTES_PER_SECOND = 1024
 _WORTH_RESUMING_BYTES = 1 << 20
 _ERRORS = (OSError, ValueError, urllib3.exceptions.HTTPError)
 
 
 class HttpClient:
     def __init__(self, url: str, settings: Settings) -> None:
-        parts = _split(url)
-        base = without_secrets(url)
+        parts, base = parse_url(url), without_secrets(url)
+        if parts.query or parts.fragment:
+            raise InputError(f"{base}: a store's URL can have no query")
         self._was_tried = False
         self._timeout_seconds = settings.timeout_seconds
-        self._session = session = requests.Session()
+        self._session = session = _Session()
         session.headers.update({"Accept-Encoding": "identity", "User-Agent": "artifact-loader"})
         session.max_redirects = 10
         session.hooks["response"].append(_drop_redirect_body)
-        session.mount(f"{parts.scheme}://", HTTPAdapter(pool_maxsize=_CONNECTIONS))
+        for prefix in ("http://", "https://"):
+            session.mount(prefix, _Adapter())
         self.credentials = session.auth = _credentials(parts, base, settings)
-        # Once, rather than a scan of the environment for every block.
-        self._options: Any = session.merge_environment_settings(
-            base, {}, stream=True, verify=settings.ca_file, cert=None
-        )
+        verify = session.merge_environment_settings(base, {}, True, settings.ca_file, None)[
+            "verify"
+        ]
+        self._options: Any = {"stream": True, "verify": verify, "proxies": {}}
 
-    def send(self, method: str, url: str, **parts: Any) -> requests.Response:
-        """The head of the answer. `parts` are as `requests.Request` takes them."""
+    def send(self, method: str, url: str, follow: bool = True, **parts: Any) -> requests.Response:
+        """Returns once the head has arrived. `parts` are as `requests.Request` takes them."""
         # A store that has never answered may be dead, and the next mirror should not wait long.
-        patience = self._timeout_seconds if self._was_tried else _FIRST_ANSWER_SECONDS
-        timeout = min(CONNECT_SECONDS, self._timeout_seconds), min(patience, self._timeout_seconds)
+        limit = self._timeout_seconds
+        wait = limit if self._was_tried else min(_FIRST_ANSWER_SECONDS, limit)
+        timeout = min(CONNECT_SECONDS, limit), wait
+        handled = sys.exception()
         try:
             prepared = self._session.prepare_request(requests.Request(method, url, **parts))
-            return self._session.send(prepared, timeout=timeout, **self._options)
+            return self._session.send(
+                prepared, timeout=timeout, allow_redirects=follow, **self._options
+            )
         except _ERRORS as error:
-            raise _failure(error) from None
+            raise _failure(error, handled) from None
         finally:
             self._was_tried = True
 
@@ -83,39 +93,75 @@ class HttpClient:
         return None
 
 
+class _Session(requests.Session):
+    def rebuild_proxies(self, *_: Any) -> dict[str, str]:
+        """The adapter chooses the proxy, so a redirect inherits neither it nor its login."""
+        return {}
+
+
+class _Adapter(HTTPAdapter):
+    """Chooses the proxy for each request, and gives its connections our timeouts."""
+
+    def __init__(self) -> None:
+        super().__init__(pool_maxsize=_CONNECTIONS)
+        # The choice is kept for each origin, since it takes a scan of the environment.
+        self._proxies: dict[object, dict[str, str]] = {}
+
+    def send(self, request: Any, *args: Any, **options: Any) -> requests.Response:
+        origin = _origin(request.url)
+        if origin not in self._proxies:
+            self._proxies[origin] = _proxies_for(request.url)
+        options["proxies"] = self._proxies[origin]
+        return super().send(request, *args, **options)
+
+    def get_connection_with_tls_context(self, *args: Any, **options: Any) -> Any:
+        pool: Any = super().get_connection_with_tls_context(*args, **options)
+        if not issubclass(pool.ConnectionCls, PacedConnection):
+            pool.ConnectionCls = type("Connection", (PacedConnection, type(pool).ConnectionCls), {})
+        return pool
+
+
+def _proxies_for(url: str) -> dict[str, str]:
+    proxy = requests.utils.select_proxy(url, requests.utils.get_environ_proxies(url))
+    if not proxy:
+        return {}
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    try:
+        parse_url(proxy)
+    except InputError as error:
+        raise StoreFailure(f"the proxy {error}") from None
+    return {"all": proxy}
+
+
 class _Body:
-    """A large one that is cut goes on from where it was, for as long as it makes headway."""
+    """A large body that is cut is resumed from where it was, for as long as it makes progress."""
 
     def __init__(
         self,
         response: requests.Response,
-        grace_seconds: float,
+        timeout_seconds: float,
         rest_of: Callable[[requests.Response, int], requests.Response | None],
     ) -> None:
         self._response = response
         self._rest_of = rest_of
         self._offset = self._resumed_at = 0
-        self._deadline = time.monotonic() + grace_seconds
+        self._pace = Pace(timeout_seconds)
 
     def read(self, size: int) -> bytes:
         try:
-            data = self._read(size)
+            return self._pace.read(lambda: self._read(size))
         except urllib3.exceptions.ReadTimeoutError:
-            raise Unreachable("stalled in the middle of the body") from None
+            raise self._pace.failure() from None
         except urllib3.exceptions.HTTPError:
             raise Transient("the body was cut short") from None
-        self._deadline += len(data) / _SLOWEST_BYTES_PER_SECOND
-        if data and time.monotonic() > self._deadline:
-            raise Unreachable(f"sent less than {_SLOWEST_BYTES_PER_SECOND} bytes a second")
-        return data
 
     def _read(self, size: int) -> bytes:
         while True:
             try:
                 data: bytes = self._response.raw.read1(size, decode_content=True)
             except urllib3.exceptions.ProtocolError:
-                made_headway = self._offset - self._resumed_at >= _WORTH_RESUMING_BYTES
-                rest = self._rest_of(self._response, self._offset) if made_headway else None
+                made_progress = self._offset - self._resumed_at >= _WORTH_RESUMING_BYTES
+                rest = self._rest_of(self._response, self._offset) if made_progress else None
                 if rest is None:
                     raise
                 self._response, self._resumed_at = rest, self._offset
@@ -124,38 +170,42 @@ class _Body:
                 return data
 
 
-class Authorization(AuthBase):
-    def __init__(self, header: str) -> None:
-        self._header = header
+class Bearer(AuthBase):
+    def __init__(self, token: str) -> None:
+        if not re.fullmatch("[!-~]+", token):
+            raise StoreFailure("the login gave no usable token")
+        self._header = f"Bearer {token}"
 
     def __call__(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         request.headers["Authorization"] = self._header
         return request
 
 
-def _split(url: str) -> SplitResult:
+def basic(user: str, password: str) -> AuthBase:
+    return HTTPBasicAuth(user.encode(), password.encode())
+
+
+def same_origin(one: str, other: str) -> bool:
     with suppress(ValueError):
-        parts = urlsplit(url)
-        if parts.hostname and parts.port != 0 and not (parts.query or parts.fragment):
-            return parts
-    raise InputError(f"{without_secrets(url)}: a store's URL needs a host, and can have no query")
+        return _origin(one) == _origin(other)
+    return False
 
 
-def _origin(parts: SplitResult) -> tuple[str, str | None, int]:
-    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+def _origin(url: str) -> tuple[str | None, str | None, int]:
+    """It is parsed by the library that will connect, so that the two cannot disagree."""
+    parts = urllib3.util.parse_url(url)
+    return parts.scheme, parts.host, parts.port or (443 if parts.scheme == "https" else 80)
 
 
 def _credentials(parts: SplitResult, base: str, settings: Settings) -> AuthBase | None:
     """requests removes the header again when a redirect leaves the origin."""
     for origin, token in settings.tokens.items():
-        if _origin(_split(origin)) == _origin(parts):
-            return Authorization(f"Bearer {token}")
+        if same_origin(origin, base):
+            return Bearer(token)
     if parts.username is not None:
-        return HTTPBasicAuth(
-            unquote(parts.username).encode(), unquote(parts.password or "").encode()
-        )
+        return HTTPBasicAuth(*map(unquote_to_bytes, (parts.username, parts.password or "")))
     login = requests.utils.get_netrc_auth(base)
-    return HTTPBasicAuth(*login) if login else None
+    return basic(*login) if login else None
 
 
 def _drop_redirect_body(response: requests.Response, **_: object) -> None:
@@ -164,10 +214,12 @@ def _drop_redirect_body(response: requests.Response, **_: object) -> None:
         response.raw.close()
 
 
-def check_status(response: requests.Response, expected: int = 200) -> None:
+def check_status(
+    response: requests.Response, expected: int = 200, advice: str = LOGIN_ADVICE, code: str = ""
+) -> None:
     if response.status_code != expected:
         pause = _retry_after(response.headers.get("Retry-After", "0"))
-        raise status_failure(response.status_code, "ARTIFACT_LOADER_TOKENS or netrc", pause)
+        raise status_failure(response.status_code, advice, code, pause)
 
 
 def _retry_after(header: str) -> float:
@@ -178,17 +230,32 @@ def _retry_after(header: str) -> float:
     return 0.0
 
 
-def _failure(error: BaseException) -> StoreFailure:
-    # Only the root cause is shown. The outer texts hold URLs, and a redirect's may be signed.
+def _failure(error: BaseException, handled: BaseException | None) -> StoreFailure:
+    """Only the root cause is shown, since the outer texts hold URLs that may be signed.
+
+    `handled` is an exception that the caller was already handling, and so is no cause.
+    """
     cause = error
-    while inner := cause.__cause__ or cause.__context__:
+    while (inner := cause.__cause__ or cause.__context__) and inner is not handled:
         cause = inner
     reason = getattr(cause, "strerror", None) or type(cause).__name__
+    if refusal := re.match(r"Tunnel connection failed: (\d+)", str(cause)):
+        answer = status_failure(int(refusal[1]), "give a login in the proxy's URL")
+        kind = Unreachable if isinstance(answer, Transient) else StoreFailure
+        return kind(f"the proxy refused the connection: {answer}")
+    if "SOCKS support" in str(cause):
+        return StoreFailure("a SOCKS proxy needs the package PySocks; install it, or set NO_PROXY")
+    if isinstance(cause, urllib3.exceptions.ProxySchemeUnknown):
+        return StoreFailure("the proxy's URL must start with http://, https:// or socks5://")
+    if isinstance(cause, requests.TooManyRedirects):
+        return StoreFailure("it redirects without end")
+    if type(cause) is http.client.BadStatusLine:
+        reason = "the answer is not HTTP"
     if isinstance(error, requests.exceptions.SSLError):
         return StoreFailure(f"TLS failed: {reason}; name a private CA in REQUESTS_CA_BUNDLE")
     if isinstance(error, requests.exceptions.ProxyError):
         return Unreachable(f"the proxy failed: {reason}")
-    if isinstance(error, requests.Timeout):
+    if isinstance(error, requests.Timeout) or isinstance(cause, TimeoutError):
         return Unreachable("timed out")
     if isinstance(cause, ConnectionResetError | BrokenPipeError):
         return Transient("the connection was dropped")

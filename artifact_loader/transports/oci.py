@@ -10,68 +10,97 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from typing import Any
-from urllib.parse import urljoin
+from urllib.parse import urlencode, urljoin
 
 import requests
 from requests.auth import AuthBase
 
-from artifact_loader.extras import needing
+from artifact_loader.parallel import map_in_threads
 from artifact_loader.settings import Settings
-from artifact_loader.transports import without_secrets
-from artifact_loader.transports.base import Missing, Readable, Store, StoreFailure, Transient
-from artifact_loader.transports.http_client import Authorization, HttpClient, check_status
+from artifact_loader.transports.base import (
+    Listed,
+    Missing,
+    Readable,
+    Store,
+    StoreFailure,
+    Transient,
+)
+from artifact_loader.transports.docker_login import DOCKER_HUB, Login, saved_login
+from artifact_loader.transports.http_client import (
+    Bearer,
+    HttpClient,
+    basic,
+    check_status,
+    same_origin,
+)
+from artifact_loader.transports.urls import parse_url, without_secrets
+from kernel_meta import limits
 from kernel_meta.errors import InputError
 
 _MANIFEST_TYPE = "application/vnd.oci.image.manifest.v1+json"
 _CONFIG_TYPE = "application/vnd.artifact-loader.config.v1+json"
 _LAYER_TYPE = "application/vnd.artifact-loader.object.v1"
 _CONFIG = b"{}"
-_JSON_BYTES = 16 << 20
-_MOST_TAG_PAGES = 10_000
+_CREATED = "org.opencontainers.image.created"
+_TITLE = "org.opencontainers.image.title"
+_ACTIONS = {"GET": "pull", "POST": "pull,push", "PUT": "pull,push", "DELETE": "pull,push,delete"}
+_REQUESTS_AT_ONCE = 16
 
 
 class OciStore(Store):
     def __init__(self, url: str, settings: Settings) -> None:
         self.location = without_secrets(url)
-        scheme, _, rest = url.partition("://")
-        scheme = "http" if scheme.lower() == "oci+http" else "https"
-        self._client = HttpClient(f"{scheme}://{rest}", settings)
-        self._host, _, repository = self.location.partition("://")[2].rstrip("/").partition("/")
-        if not re.fullmatch(r"[a-z0-9]+([._/-]+[a-z0-9]+)*", repository):
+        parts = parse_url(url)
+        login, at, self._host = parts.netloc.rpartition("@")
+        self._repository = parts.path.strip("/")
+        if not re.fullmatch(r"[a-z0-9]+([._/-]+[a-z0-9]+)*", self._repository):
             raise InputError(f"{self.location}: write oci://HOST/REPOSITORY in lower case, no tag")
-        self._base = f"{scheme}://{self._host}/v2/{repository}/"
-        self._repository = repository
-        # By what each allows: some registries refuse a token for reading with 403, not a challenge.
-        self._logins: dict[str, AuthBase | None] = {}
+        self._host = DOCKER_HUB[0] if self._host in DOCKER_HUB else self._host
+        scheme = "http" if parts.scheme == "oci+http" else "https"
+        server = parts._replace(scheme=scheme, netloc=login + at + self._host)
+        self._client = HttpClient(server.geturl(), settings)
+        self._base = f"{scheme}://{self._host}/v2/{self._repository}/"
+        self._settings = settings
+        # Each set of actions has its own: some registries refuse a weak token with no challenge.
+        self._authorizations: dict[str, AuthBase | None] = {}
+        self._advice = "run `docker login`, or give credentials in ARTIFACT_LOADER_TOKENS or netrc"
         self._has_config = False
 
     @contextmanager
     def open(self, name: str) -> Iterator[Readable]:
-        tag = _tag(name)
-        if tag.startswith("blocks-"):
-            digest = f"sha256:{tag.removeprefix('blocks-')}"
-        else:
-            digest = self._layer_of(tag)
+        digest = _block_digest(name) or self._manifest(name)["layers"][0]["digest"]
         with self._send("GET", f"blobs/{digest}") as response:
-            check_status(response)
             yield self._client.body(response)
 
     def names(self, folder: str) -> list[str]:
-        prefix, page = f"{folder.rpartition('/')[2]}-", "tags/list"
+        prefix, page = _tag(f"{folder}/"), "tags/list"
         tags: list[Any] = []
-        for _ in range(_MOST_TAG_PAGES):
-            with self._send("GET", page) as response:
-                if response.status_code == 404:
-                    break
-                listed = self._json(response).get("tags")
+        with suppress(Missing):
+            for _ in range(limits.REGISTRY_TAG_PAGES):
+                with self._send("GET", page) as response:
+                    listed = self._json(response).get("tags")
                 tags += listed if isinstance(listed, list) else []
-            if "next" not in response.links:
-                break
-            page = urljoin(response.url, response.links["next"]["url"])
+                if "next" not in response.links:
+                    break
+                page = urljoin(response.url, response.links["next"]["url"])
+            else:
+                raise StoreFailure("the list of tags does not end")
         found = (tag.removeprefix(prefix) for tag in map(str, tags) if tag.startswith(prefix))
         return [f"{folder}/{digest}" for digest in found]
+
+    def listing(self, folder: str) -> list[Listed]:
+        def describe(name: str) -> Listed | None:
+            with suppress(Missing):
+                manifest, created = self._manifest(name), None
+                with suppress(LookupError, TypeError, ValueError):
+                    created = datetime.fromisoformat(manifest["annotations"][_CREATED]).timestamp()
+                return Listed(name, manifest["layers"][0].get("size", 0), created)
+            return None
+
+        return list(filter(None, map_in_threads(describe, self.names(folder), _REQUESTS_AT_ONCE)))
 
     def write(self, name: str, data: bytes) -> None:
         if not self._has_config:
@@ -82,73 +111,111 @@ class OciStore(Store):
             "mediaType": _MANIFEST_TYPE,
             "config": {"mediaType": _CONFIG_TYPE, "digest": _digest(_CONFIG), "size": len(_CONFIG)},
             "layers": [{"mediaType": _LAYER_TYPE, "digest": self._upload(data), "size": len(data)}],
+            "annotations": {_CREATED: datetime.now(UTC).isoformat(timespec="seconds")},
         }
-        path, headers = f"manifests/{_tag(name)}", {"Content-Type": _MANIFEST_TYPE}
-        with self._send("PUT", path, data=json.dumps(manifest), headers=headers) as response:
-            if response.status_code == 400:  # A layer is unknown while a rival rewrites its link.
-                raise Transient("HTTP 400")
-            check_status(response, 201)
+        self._put_manifest(name, manifest)
 
-    def _layer_of(self, tag: str) -> str:
-        with self._send("GET", f"manifests/{tag}", headers={"Accept": _MANIFEST_TYPE}) as response:
+    def delete(self, name: str) -> None:
+        # Deleting a manifest takes all of its tags, so this tag first gets one of its own.
+        with suppress(Missing):
+            manifest = self._manifest(name)
+            manifest["annotations"] = {**manifest.get("annotations", {}), _TITLE: name}
+            self._send("DELETE", f"manifests/{self._put_manifest(name, manifest)}", 202).close()
+            # A publisher would reuse a layer that can still be read, though no tag keeps it.
+            # Registries that refuse this drop a layer together with its last manifest.
+            if digest := _block_digest(name):
+                with suppress(StoreFailure):
+                    self._send("DELETE", f"blobs/{digest}", 202).close()
+
+    def _manifest(self, name: str) -> dict[str, Any]:
+        headers = {"Accept": _MANIFEST_TYPE}
+        with self._send("GET", f"manifests/{_tag(name)}", headers=headers) as response:
             manifest = self._json(response)
+        with suppress(LookupError, TypeError):
+            if re.fullmatch("sha256:[0-9a-f]{64}", manifest["layers"][0]["digest"]):
+                return manifest
+        raise Missing(f"the tag {_tag(name)} is not one of our artifacts")
+
+    def _put_manifest(self, name: str, manifest: dict[str, Any]) -> str:
+        data, headers = json.dumps(manifest).encode(), {"Content-Type": _MANIFEST_TYPE}
         try:
-            return str(re.findall(r"^sha256:[0-9a-f]{64}\Z", manifest["layers"][0]["digest"])[0])
-        except (LookupError, TypeError):
-            raise Missing(f"the tag {tag} is not one of our artifacts") from None
+            self._send("PUT", f"manifests/{_tag(name)}", 201, data=data, headers=headers).close()
+        except StoreFailure as error:
+            if str(error).startswith("HTTP 400"):  # A layer is unknown while a rival relinks it.
+                raise Transient(str(error)) from None
+            raise
+        return _digest(data)
 
     def _upload(self, data: bytes) -> str:
-        with self._send("POST", "blobs/uploads/") as response:
-            check_status(response, 202)
+        with self._send("POST", "blobs/uploads/", 202) as response:
             place = urljoin(response.url, response.headers.get("Location", ""))
         query, headers = {"digest": _digest(data)}, {"Content-Type": "application/octet-stream"}
-        with self._send("PUT", place, params=query, data=data, headers=headers) as response:
-            check_status(response, 201)
+        self._send("PUT", place, 201, params=query, data=data, headers=headers).close()
         return query["digest"]
 
-    def _send(self, method: str, path: str, **parts: Any) -> requests.Response:
+    def _send(self, method: str, path: str, expected: int = 200, **parts: Any) -> requests.Response:
         """Logs in when challenged, which also renews a token that has expired."""
-        url = urljoin(self._base, path)
-        if not self._is_own(url):
-            return self._client.send(method, url, auth=_anonymous, **parts)
-        actions = "pull" if method == "GET" else "pull,push"
-        response = self._client.send(method, url, auth=self._logins.get(actions), **parts)
-        if response.status_code != 401 or not self._is_own(response.url):
-            return response
-        response.close()
-        challenge = response.headers.get("WWW-Authenticate", "")
-        login = self._logins[actions] = self._log_in(challenge, actions)
-        return self._client.send(method, url, auth=login, **parts)
+        url, actions = urljoin(self._base, path), _ACTIONS[method]
+        is_own = same_origin(url, self._base)
+        auth = self._authorizations.get(actions) if is_own else _Anonymous()
+        response = self._client.send(method, url, auth=auth, **parts)
+        if response.status_code == 401 and is_own and same_origin(response.url, self._base):
+            response.close()
+            challenge = response.headers.get("WWW-Authenticate", "")
+            auth = self._authorizations[actions] = self._log_in(challenge, actions)
+            response = self._client.send(method, url, auth=auth, **parts)
+        return self._checked(response, expected)
 
-    def _log_in(self, challenge: str, actions: str) -> Any:
-        login: Any = self._client.credentials or _docker_login(self._host)
+    def _checked(self, response: requests.Response, expected: int = 200) -> requests.Response:
+        if response.status_code != expected:
+            # Only the code is shown, since the message may repeat what we sent.
+            code = ""
+            with response, suppress(StoreFailure, LookupError, TypeError):
+                code = re.findall(r"^[A-Z_]{1,40}\Z", self._json(response)["errors"][0]["code"])[0]
+            if response.status_code == 405 and response.request.method == "DELETE":
+                raise StoreFailure("HTTP 405: the registry is set to allow no deleting")
+            check_status(response, expected, self._advice, code)
+        return response
+
+    def _log_in(self, challenge: str, actions: str) -> AuthBase | None:
+        given, saved = self._client.credentials, Login()
+        try:
+            saved = saved if given else saved_login(self._host, self._settings)
+        except StoreFailure as error:  # A public repository can still be read.
+            self._advice = f"Docker's saved login is unusable: {error}"
+        if saved.registry_token:
+            return Bearer(saved.registry_token)
+        auth = given or (basic(saved.user, saved.password) if saved.user else None)
         scheme, _, fields = challenge.partition(" ")
         if scheme.lower() != "bearer":
-            return login
+            return auth
         asked = dict(re.findall(r'(\w+)="([^"]*)"', fields))
-        realm = asked.get("realm", "")
+        realm = asked.get("realm") or ""
         if not realm.startswith(("https://", self._base.partition(":")[0] + "://")):
             raise StoreFailure("the registry's token service is not behind HTTPS")
-        query = {
+        if isinstance(given, Bearer) and not same_origin(realm, self._base):
+            auth = _Anonymous()  # A password is for the token service, but a token is not.
+        form = {
             "service": asked.get("service"),
             "scope": f"repository:{self._repository}:{actions}",
         }
-        if isinstance(self._client.credentials, Authorization) and not self._is_own(realm):
-            login = _anonymous  # A password is for the token service, but a token is not.
-        with self._client.send("GET", realm, params=query, auth=login) as response:
+        if saved.identity_token:
+            form |= {"grant_type": "refresh_token", "client_id": "artifact-loader"}
+            data = urlencode({**form, "refresh_token": saved.identity_token}).encode()
+            headers = {"Content-Type": "application/x-www-form-urlencoded"}
+            # A redirect would carry the token in the body along.
+            response = self._client.send(
+                "POST", realm, False, auth=_Anonymous(), data=data, headers=headers
+            )
+        else:
+            response = self._client.send("GET", realm, params=form, auth=auth)
+        with self._checked(response):
             answer = self._json(response)
-        token = str(answer.get("token") or answer.get("access_token") or "")
-        if not re.fullmatch(r"[!-~]+", token):
-            raise StoreFailure("the registry's token service gave no token")
-        return Authorization(f"Bearer {token}")
-
-    def _is_own(self, url: str) -> bool:
-        return url.lower().startswith(self._base.lower().partition("/v2/")[0] + "/")
+        return Bearer(str(answer.get("token") or answer.get("access_token") or ""))
 
     def _json(self, response: requests.Response) -> dict[str, Any]:
-        check_status(response)
         body, data = self._client.body(response), bytearray()
-        while len(data) < _JSON_BYTES and (chunk := body.read(1 << 16)):
+        while len(data) < limits.REGISTRY_JSON_BYTES and (chunk := body.read(1 << 16)):
             data += chunk
         try:
             return dict(json.loads(data))
@@ -159,28 +226,18 @@ class OciStore(Store):
 connect = OciStore
 
 
-def _anonymous(request: requests.PreparedRequest) -> requests.PreparedRequest:
-    return request
-
-
-def _docker_login(host: str) -> AuthBase | None:
-    """What `docker login` or `oras login` saved, also through a credential helper."""
-    with needing("oci", f"logging in to {host}"):
-        from oras.auth import get_auth_backend
-        from oras.container import Container
-
-    backend = get_auth_backend("basic")
-    try:
-        backend.load_configs(Container("any", registry=host))
-        return Authorization(backend.get_auth_header()["Authorization"])
-    except AttributeError:  # How oras says that nothing is saved for this host.
-        return None
-    except (OSError, LookupError, ValueError) as error:
-        raise StoreFailure(f"cannot read Docker's credentials: {type(error).__name__}") from None
+class _Anonymous(AuthBase):
+    def __call__(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        return request
 
 
 def _tag(name: str) -> str:
     return "-".join(name.split("/")[1:])
+
+
+def _block_digest(name: str) -> str:
+    kind, _, sha256 = _tag(name).partition("-")
+    return f"sha256:{sha256}" if kind == "blocks" else ""
 
 
 def _digest(data: bytes) -> str:

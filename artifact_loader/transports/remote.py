@@ -8,17 +8,18 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from artifact_loader.settings import Settings
-from artifact_loader.transports.base import Readable, Store
+from artifact_loader.transports.base import Listed, Readable, Store
+from artifact_loader.transports.urls import without_secrets
 
 
 class RemoteStore(Store):
-    def __init__(self, module: str, url: str, location: str, settings: Settings) -> None:
+    def __init__(self, module: str, url: str, settings: Settings) -> None:
         """`module` is a sibling of this one, with a function `connect(url, settings)`."""
-        self.location = location
+        self.location = without_secrets(url)
         self._module = module
         self._url = url
         self._settings = settings
-        # By process, so that a fork never shares its parent's connections.
+        # Each process has its own, so that a fork never shares its parent's connections.
         self._connected: dict[int, Store] = {}
 
     def open(self, name: str) -> AbstractContextManager[Readable]:
@@ -26,6 +27,12 @@ class RemoteStore(Store):
 
     def names(self, folder: str) -> list[str]:
         return self._store().names(folder)
+
+    def listing(self, folder: str) -> list[Listed]:
+        return self._store().listing(folder)
+
+    def delete(self, name: str) -> None:
+        self._store().delete(name)
 
     def write(self, name: str, data: bytes) -> None:
         self._store().write(name, data)

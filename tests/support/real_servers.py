@@ -69,13 +69,13 @@ def nginx(folder, location="", shared=""):
 
 
 @contextmanager
-def docker_registry(**sections):
+def docker_registry(deletes=True, **sections):
     program, (port,) = find_program("docker-registry"), free_ports(1)
     with tempfile.TemporaryDirectory() as scratch:
         configuration = {
             "version": "0.1",
             "log": {"level": "error", "accesslog": {"disabled": True}},
-            "storage": {"filesystem": {"rootdirectory": scratch}},
+            "storage": {"filesystem": {"rootdirectory": scratch}, "delete": {"enabled": deletes}},
             "http": {"addr": f"127.0.0.1:{port}"},
             **sections,
         }

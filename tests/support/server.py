@@ -8,6 +8,8 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from artifact_loader.loopback import LoopbackServer
+from artifact_loader.settings import read_settings
+from artifact_loader.transports import open_store
 
 
 class FaultyStore:
@@ -92,6 +94,8 @@ def serve(folder, tls=None):
             else:
                 self.answer(404 if body is None else 200, body or b"")
 
+        do_CONNECT = do_POST = do_PUT = do_GET
+
         def answer(self, code, body, headers=None, length=None):
             self.send_response(code)
             for name, value in {"Content-Length": length or len(body), **(headers or {})}.items():
@@ -118,3 +122,9 @@ def flaky(seed, share=0.2):
     """For `store.fault`: a share of all answers are refusals or are cut short."""
     rng, answers = random.Random(seed), [*map(status, (403, 429, 503)), cut]
     return lambda path: rng.choice(answers) if rng.random() < share else None
+
+
+def read_block(url):
+    """One try at the object v1/blocks/0."""
+    with open_store(url, read_settings()).open("v1/blocks/0") as source:
+        return b"".join(iter(lambda: source.read(1 << 16), b""))

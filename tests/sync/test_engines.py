@@ -1,11 +1,14 @@
 """Folders, nginx, SeaweedFS and docker-registry, and mocks for what those cannot be made to do."""
 
 import base64
+import hashlib
 import itertools
 import json
 import multiprocessing
+import os
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -90,7 +93,6 @@ def test_two_publishers_at_once_lose_nothing(store, sync, monkeypatch):
         assert len(sync("verify", "-m", manifest, "--store", store, "--json").data["families"]) == 2
 
 
-# Registries have no conditional write.
 @pytest.mark.parametrize("store", ["folder", "bucket"], indirect=True)
 def test_rival_writers_of_one_index_keep_each_others_blocks(store):
     destination, pin = open_destination(store, read_settings()), "0" * 64
@@ -104,6 +106,65 @@ def test_rival_writers_of_one_index_keep_each_others_blocks(store):
     with ThreadPoolExecutor(len(blocks)) as pool:
         list(pool.map(add, blocks))
     assert sorted(destination.read_if_intact(wanted_index(pin)).blocks) == blocks
+
+
+def test_listing_and_deleting(store):
+    opened, twins = open_store(store, read_settings()), [f"v1/indexes/{c * 64}" for c in "ab"]
+    block = f"v1/blocks/{hashlib.sha256(b'same').hexdigest()}"
+    assert opened.listing("v1/indexes") == []
+    for name in twins:
+        opened.write(name, b"twin")
+    opened.write(block, b"same")
+    listed = sorted(opened.listing("v1/indexes"))
+    assert [(found.name, found.size) for found in listed] == [(name, 4) for name in twins]
+    assert all(abs(found.modified - time.time()) < 60 for found in listed)
+    for name in (twins[0], twins[0], block):
+        opened.delete(name)
+        assert not opened.has(name)
+    assert opened.names("v1/indexes") == twins[1:] and opened.has(twins[1])
+
+
+def test_a_registry_that_allows_no_deleting_says_so_and_loses_nothing():
+    with real_servers.docker_registry(deletes=False) as server:
+        store = open_store(f"oci+http://{server.host}/k", read_settings())
+        store.write("v1/tables/0", b"kept")
+        with pytest.raises(StoreUnavailable, match="allow no deleting"):
+            store.delete("v1/tables/0")
+        assert store.has("v1/tables/0")
+
+
+@pytest.mark.parametrize("source", ["keys", "process"])
+def test_a_bucket_is_reached_through_an_aws_profile(manifest, seaweedfs, sync, monkeypatch, source):
+    pytest.importorskip("botocore")
+    key, secret = real_servers.S3_CREDENTIALS.values()
+    Path("keys.json").write_text(
+        json.dumps({"Version": 1, "AccessKeyId": key, "SecretAccessKey": secret})
+    )
+    login = {
+        "keys": f"aws_access_key_id = {key}\naws_secret_access_key = {secret}",
+        "process": f"credential_process = cat {Path.cwd()}/keys.json",
+    }[source]
+    Path("home/.aws").mkdir(parents=True)
+    Path("home/.aws/config").write_text(
+        f"[profile ops]\nregion = us-east-1\nendpoint_url = {seaweedfs.variables['AWS_ENDPOINT']}\n"
+        f"{login}\n[profile broken]\ncredential_process = sh -c 'echo s3cret >&2; exit 1'\n"
+    )
+    dead_end = os.environ["AWS_ENDPOINT"]
+    for name in seaweedfs.variables:
+        monkeypatch.delenv(name)
+    # Even a broken client must stay on this machine.
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_METADATA_ENDPOINT", dead_end)
+    store = f"s3://{next(NAMES)}"
+    monkeypatch.setenv("AWS_PROFILE", "ops")
+    sync("mirror", "-m", manifest, store)
+    sync("verify", "-m", manifest, "--store", store)
+    monkeypatch.setenv("AWS_ENDPOINT", dead_end)
+    assert "refused" in sync("mirror", "-m", manifest, store, code=1).err
+    for profile, cause in ("broken", "credentials failed"), ("absent", "could not be found"):
+        monkeypatch.setenv("AWS_PROFILE", profile)
+        told = sync("mirror", "-m", manifest, store, code=1).err
+        assert cause in told and "s3cret" not in told
 
 
 def test_a_registrys_garbage_collector_spares_our_objects(manifest, docker_registry, sync):

@@ -1,0 +1,151 @@
+"""Timeouts that measure progress.
+
+A socket's own timeout gets both directions wrong: it ends a slow upload that is going well, and
+any single byte of an answer, even of an endless header, starts it again.
+"""
+
+from __future__ import annotations
+
+import http.client
+import io
+import os
+import select
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from artifact_loader.transports.base import Unreachable
+
+_MIN_BYTES_PER_SECOND = 1024
+# Linux's `struct tcp_info`, up to and including `tcpi_bytes_acked`.
+_TCP_INFO = struct.Struct("120xQ")
+_this_thread = threading.local()
+
+
+class Pace:
+    """Waiting for a body uses up the timeout, and its bytes earn that back."""
+
+    def __init__(self, timeout_seconds: float) -> None:
+        self._timeout_seconds = self._seconds_left = timeout_seconds
+
+    def read(self, read: Callable[[], bytes]) -> bytes:
+        _this_thread.deadline = time.monotonic() + self._seconds_left
+        data = read()
+        left = _this_thread.deadline - time.monotonic() + len(data) / _MIN_BYTES_PER_SECOND
+        self._seconds_left = min(left, self._timeout_seconds)
+        if data and left <= 0:
+            raise self.failure()
+        return data
+
+    def failure(self) -> Unreachable:
+        return Unreachable(
+            f"the body stalled, or came at less than {_MIN_BYTES_PER_SECOND} bytes a second"
+        )
+
+
+class _DeadlineReader(io.RawIOBase):
+    def __init__(self, sock: socket.socket, source: Any) -> None:
+        self._sock = sock
+        self._source = source
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        seconds = _this_thread.deadline - time.monotonic()
+        if seconds <= 0:
+            raise TimeoutError
+        self._sock.settimeout(seconds)
+        return int(self._source.readinto(buffer))
+
+    def close(self) -> None:
+        self._source.close()
+        super().close()
+
+
+class _Response(http.client.HTTPResponse):
+    """The whole head must arrive within the socket's timeout."""
+
+    def __init__(self, sock: socket.socket, *args: Any, **options: Any) -> None:
+        super().__init__(sock, *args, **options)
+        self.fp = io.BufferedReader(_DeadlineReader(sock, self.fp.detach()))
+        _this_thread.deadline = time.monotonic() + (sock.gettimeout() or 0)
+
+
+class PacedConnection(http.client.HTTPConnection):
+    """A mixin for urllib3's connections. It sends the body only once the read timeout is set."""
+
+    response_class = _Response
+    _body = b""
+
+    def request(self, method: str, url: str, body: Any = None, *args: Any, **options: Any) -> None:
+        self._body = body or b""
+        super().request(method, url, None, *args, **options)
+
+    def getresponse(self) -> Any:
+        body, self._body = memoryview(self._body), b""
+        if body:
+            # A server that refuses a body may hang up, and its answer then says why.
+            with suppress(ConnectionError):
+                self._upload(body)
+        return super().getresponse()
+
+    def _upload(self, body: memoryview) -> None:
+        """Ends when the answer starts, or when the peer has taken nothing for a whole timeout."""
+        self.sock.settimeout(self.timeout)
+        number, answer = self.sock.fileno(), select.poll()
+        answer.register(number, select.POLLIN)
+        while True:
+            before = _bytes_acknowledged(number)
+            with suppress(TimeoutError):
+                if body:
+                    body = body[self.sock.send(body[: 1 << 16]) :]
+                    continue
+                # The kernel may still hold megabytes of it.
+                if answer.poll(1000 * (self.timeout or 0)):
+                    return
+            if _bytes_acknowledged(number) == before:
+                raise TimeoutError
+
+
+def upload_while_progressing(upload: Callable[[], object], timeout_seconds: float) -> None:
+    """For a library that reports no progress, so all of this process's sockets stand in for it."""
+    failures: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            upload()
+        except BaseException as error:
+            failures.append(error)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(min(timeout_seconds, 1))
+    before = None
+    while thread.is_alive():
+        sent = sum(_bytes_acknowledged(int(number)) for number in os.listdir("/proc/self/fd"))
+        if sent == before:
+            raise Unreachable("timed out")
+        before = sent
+        thread.join(timeout_seconds)
+    if failures:
+        raise failures[0]
+
+
+def _bytes_acknowledged(descriptor: int) -> int:
+    """How much the peer has received, or 0 if this is no TCP socket."""
+    with suppress(OSError, struct.error):
+        # With SOCK_NONBLOCK, Python leaves the mode of the borrowed descriptor as it is.
+        sock = socket.socket(
+            socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, descriptor
+        )
+        try:
+            info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        finally:
+            sock.detach()
+        return int(_TCP_INFO.unpack(info)[0])
+    return 0
