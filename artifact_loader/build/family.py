@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from artifact_loader.build.compiling import Builder, Built, Progress, run_builds
+from artifact_loader.build.compiling import Built, Progress, run_builds
+from artifact_loader.build.nvrtc import NvrtcBuilder
 from artifact_loader.build.spec import BuildJob, CudaBuild, FileBuild, Spec, TritonBuild, Variant
+from artifact_loader.build.triton import TritonBuilder
 from artifact_loader.settings import Settings, read_settings
 from artifact_loader.store.cache import Cache
 from kernel_meta import limits
@@ -28,45 +31,21 @@ class _RawLaunch(NamedTuple):
     kernels: list[_RawKernel]
 
 
-class _FileBuilder(Builder):
-    def fingerprint(self, job: BuildJob[FileBuild]) -> None:
-        return None
-
-    def build(self, job: BuildJob[FileBuild]) -> Built:
-        path = job.folder / job.fill(job.build.file)
-        try:
-            if path.stat().st_size > limits.BLOB_BYTES:
-                raise InputError(f"{path} is over the limit of {limits.BLOB_BYTES} bytes")
-            return Built(path.read_bytes(), job.fill(job.build.symbol or "") or None)
-        except OSError as error:
-            raise InputError(f"{job.where}: cannot read {path}: {error.strerror}") from None
-
-
-def _make_builder(kind: type) -> Builder:
-    """Builders are imported on use, since each brings in a compiler."""
-    if kind is CudaBuild:
-        from artifact_loader.build.nvrtc import NvrtcBuilder
-
-        return NvrtcBuilder()
-    if kind is TritonBuild:
-        from artifact_loader.build.triton import TritonBuilder
-
-        return TritonBuilder()
-    return _FileBuilder()
-
-
 def build_family(
     spec: Spec, progress: Progress = lambda done, total: None, settings: Settings | None = None
 ) -> Draft:
     sizes = size_names(spec.call, spec.columns) if spec.call else []
     about = {"description": spec.description} if spec.description else {}
     contents = Contents(spec.name, list(spec.columns.values()), [], [], {}, spec.call, sizes, about)
+    builders = {CudaBuild: NvrtcBuilder(), TritonBuild: TritonBuilder()}
     jobs = [spec.jobs(variant) for variant in spec.variants]
     _refuse_before_building(spec, contents, jobs)
     flat = [job for of_variant in jobs for job in of_variant]
-    builders = {kind: _make_builder(kind) for kind in {type(job.build) for job in flat}}
-    work = [(builders[type(job.build)], job) for job in flat]
-    results = iter(run_builds(work, Cache(settings or read_settings()), progress))
+    work = [(builders[type(job.build)], job) for job in flat if type(job.build) in builders]
+    compiled = iter(run_builds(work, Cache(settings or read_settings()), progress))
+    results = (
+        next(compiled) if type(j.build) in builders else partial(_read_file, j) for j in flat
+    )
     assembler = _Assembler(spec)
     rows = [
         assembler.row(variant, of_variant, list(islice(results, len(of_variant))))
@@ -74,6 +53,16 @@ def build_family(
     ]
     contents = contents._replace(rows=rows, blobs=assembler.blobs)
     return Draft(contents, lambda sha256: assembler.sources[sha256]().image)
+
+
+def _read_file(job: BuildJob[FileBuild]) -> Built:
+    path = job.folder / job.fill(job.build.file)
+    try:
+        if path.stat().st_size > limits.BLOB_BYTES:
+            raise InputError(f"{path} is over the limit of {limits.BLOB_BYTES} bytes")
+        return Built(path.read_bytes(), job.fill(job.build.symbol or "") or None, job.description)
+    except OSError as error:
+        raise InputError(f"{job.where}: cannot read {path}: {error.strerror}") from None
 
 
 def _refuse_before_building(
@@ -108,7 +97,7 @@ class _Assembler:
             where = job.fill(job.build.file) if isinstance(job.build, FileBuild) else job.where
             facts = inspect_kernel(built.image, built.symbol, job.arch, where)
             kernels.append(facts.kernel._replace(shared_bytes=built.shared_bytes))
-            descriptions.append(built.description or job.description)
+            descriptions.append(built.description)
             workspaces += built.workspaces
             guards.append(built.guard)
             min_driver = max(min_driver, facts.min_driver)

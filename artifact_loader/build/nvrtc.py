@@ -1,32 +1,32 @@
 """Compiles CUDA C++ with NVRTC, which needs no GPU and no toolkit.
 
-The family's files reach the compiler from memory. So no path gets into the binary, and a header
-that the fingerprint does not cover cannot be included at all.
+The compiler works in the source's folder and is given relative paths, so the place where a family
+lives does not reach its binaries.
 """
 
 from __future__ import annotations
 
+import codecs
+import functools
+import os
 import re
-from collections.abc import Sequence
-from functools import cached_property
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from cuda import pathfinder
-from cuda.bindings import nvrtc
+from typing import Any
 
 from artifact_loader.build.compiling import Builder, Built
 from artifact_loader.build.spec import BuildJob, CudaBuild
 from artifact_loader.store.verify import sha256_of
 from kernel_meta.arch import parse_target
 from kernel_meta.errors import BuildError, InputError
+from kernel_meta.model import Json
 from kernel_meta.userfiles import read_text
 
-_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
 _FILE_OPTIONS = ("-I", "--include-path", "-include", "--pre-include")
 _ARCH_OPTIONS = ("-arch", "--gpu-architecture")
-# Their headers include their neighbours by bare name, which --no-source-include would not find.
-_RELATIVE_INCLUDES = ("cooperative_groups", "cooperative_groups/details", "crt")
+_LINE_OPTIONS = {"-lineinfo", "--generate-line-info", "-G", "--device-debug"}
 _ADVICE = {
     r'source file "crt/': "install the package nvidia-cuda-crt, which has this header",
     r'source file "(cuda|cub|nv)/': "an NVRTC without CCCL needs the package nvidia-cuda-cccl",
@@ -34,64 +34,59 @@ _ADVICE = {
         "list its folder under `include`. NVRTC has no host headers: write <cuda/std/cstdint> "
         "for <cstdint>, and so on"
     ),
+    "\ufeff": "save that header without a byte order mark, or reach it by a relative path",
     r"invalid .*(--gpu-architecture|--nv_arch)": "this NVRTC does not build for that arch",
     r"__nv_name_map\(\d+\): error: identifier": "`symbol` must name a kernel of the source",
 }
 
 
-class _Sources(NamedTuple):
-    name: str
-    text: str
-    headers: dict[str, str]
-    """By the name that includes each."""
-    sha256: str
-
-
 class NvrtcBuilder(Builder):
     def __init__(self) -> None:
-        self._read: dict[tuple[Path, ...], _Sources] = {}
+        self._read = functools.cache(read_text)
 
-    def fingerprint(self, job: BuildJob[CudaBuild]) -> object:
-        return [
-            self._toolchain,
-            self._sources(job).sha256,
-            _options(job),
-            job.fill(job.build.symbol or ""),
-        ]
-
-    def build(self, job: BuildJob[CudaBuild]) -> Built:
+    def request(self, job: BuildJob[CudaBuild]) -> Json:
+        source = job.folder / job.fill(job.build.cuda)
+        text, options = self._read(source), _options(job)
+        folder = os.path.realpath(source.parent)
+        # Line information holds absolute paths, and this one is the same everywhere.
+        here = "/proc/self/cwd" if _LINE_OPTIONS & set(map(str.strip, options)) else ""
         includes = [
-            f"--include-path={Path(folder, inner)}"
-            for inner in ("", *_RELATIVE_INCLUDES)
-            for folder in self._toolkit_includes
+            path if os.path.isabs(path) else os.path.relpath((job.folder / path).resolve(), folder)
+            for path in job.build.include
         ]
-        options, symbol = _options(job) + includes, job.fill(job.build.symbol or "")
-        try:
-            return _compile(self._sources(job), options, symbol, parse_target(job.arch).ptx)
-        except BuildError as error:
-            raise BuildError(f"{job.where}: {error}") from None
+        return {
+            "folder": folder,
+            "name": os.path.join(here, source.name),
+            "text": text,
+            "options": options,
+            "include": [os.path.join(here, path) for path in (".", *includes)],
+            "symbol": job.fill(job.build.symbol or ""),
+            "output": "PTX" if parse_target(job.arch).ptx else "CUBIN",
+        }
 
-    @cached_property
-    def _toolkit_includes(self) -> list[str]:
-        found = map(pathfinder.find_nvidia_header_directory, ("cudart", "cccl"))
-        return list(dict.fromkeys(filter(None, found)))
-
-    @cached_property
-    def _toolchain(self) -> object:
-        """An empty program's cubin names the compiler's exact build; nvrtcVersion does not."""
-        empty = _compile(_Sources("empty.cu", "", {}, ""), ["-arch=sm_90"], None, ptx=False)
-        headers = [
-            (path.name, path.stat().st_size)
-            for folder in self._toolkit_includes
-            for path in sorted(Path(folder).glob("*.h*"))
+    @staticmethod
+    def fingerprint(request: Json) -> object:
+        with _preprocessed(request) as (text, headers):
+            # An option may name a file too, and line information depends on a header's spacing.
+            words = re.split(r"[\s=,]+", " ".join(request["options"]))
+            files = [*headers, *filter(Path.is_file, map(Path, words))]
+            hashes = [sha256_of(data) for data in (text, *map(Path.read_bytes, files))]
+        told = [request[key] for key in ("text", "options", "symbol")]
+        # A front end that shows nothing of its work leaves nothing to trust a kept build by.
+        return [
+            _compiler_build(),
+            hashes,
+            sha256_of(repr(told).encode()),
+            text == b"" and os.urandom(16),
         ]
-        return sha256_of(empty.image + repr(headers).encode())
 
-    def _sources(self, job: BuildJob[CudaBuild]) -> _Sources:
-        paths = tuple(job.folder / p for p in [job.fill(job.build.cuda), *job.build.include])
-        if paths not in self._read:
-            self._read[paths] = _read_sources(paths[0], paths[1:])
-        return self._read[paths]
+    @staticmethod
+    def compile(request: Json) -> tuple[bytes, Json]:
+        with _preprocessed(request):
+            return _compile(request)
+
+    def finish(self, job: BuildJob[CudaBuild], image: bytes, facts: Json) -> Built:
+        return Built(image, facts["symbol"], job.description)
 
 
 def _options(job: BuildJob[CudaBuild]) -> list[str]:
@@ -104,45 +99,84 @@ def _options(job: BuildJob[CudaBuild]) -> list[str]:
         if isinstance(value, str) and not re.fullmatch(r"\w+", value, re.ASCII):
             raise InputError(f"{job.where}: {name}={value!r} cannot be a macro; use a plain word")
         macros.append(f"-DCOLUMN_{name.upper()}={value if isinstance(value, str) else int(value)}")
-    return [f"-arch={job.arch}", "--no-source-include", *macros, *given]
+    return [f"-arch={job.arch}", *macros, *given]
 
 
-def _read_sources(source: Path, folders: Sequence[Path]) -> _Sources:
-    text = read_text(source)
-    headers: dict[str, str] = {}
-    unscanned, seen = [(source, text)], set[tuple[str, Path]]()
-    while unscanned:
-        includer, code = unscanned.pop()
-        for name in _INCLUDE.findall(code):
-            places = (folder / name for folder in (includer.parent, source.parent, *folders))
-            path = next((place.resolve() for place in places if place.is_file()), None)
-            if path is None or (name, path) in seen:
-                continue
-            seen.add((name, path))
-            header = read_text(path)
-            if headers.setdefault(name, header) != header:
-                raise InputError(f"{source} includes two different files as {name}; rename one")
-            unscanned.append((path, header))
-    digest = sha256_of(repr((source.name, text, sorted(headers.items()))).encode())
-    return _Sources(source.name, text, headers, digest)
+@functools.cache
+def _toolkit_includes() -> list[str]:
+    from cuda import pathfinder
+
+    found = map(pathfinder.find_nvidia_header_directory, ("cudart", "cccl"))
+    return list(dict.fromkeys(filter(None, found)))
 
 
-def _compile(sources: _Sources, options: list[str], symbol: str | None, ptx: bool) -> Built:
-    names, texts = _encoded(list(sources.headers)), _encoded(list(sources.headers.values()))
-    program = _call(
-        "CreateProgram", *_encoded([sources.text, sources.name]), len(names), texts, names
-    )
+@functools.cache
+def _compiler_build() -> str:
+    """An empty program's cubin names the compiler's exact build; nvrtcVersion does not."""
+    empty = {"name": "empty.cu", "text": "", "symbol": "", "include": [], "output": "CUBIN"}
+    return sha256_of(_compile({**empty, "options": ["-arch=sm_90"]})[0])
+
+
+@contextmanager
+def _preprocessed(request: Json) -> Iterator[tuple[bytes, list[Path]]]:
+    """Enters the source's folder, and gives the preprocessed text with the headers behind it."""
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(request["folder"])
+        output, view = Path(scratch, "output"), Path(scratch, "view")
+        options = [*request["options"], "-Xcudafe=--preprocess", f"-Xcudafe=--output={output}"]
+        cleaned: set[Path] = set()
+        while True:
+            output.write_bytes(b"")
+            with suppress(BuildError):  # NVRTC counts stopping after this phase as a failure.
+                _compile({**request, "options": options, "symbol": ""})
+            text = output.read_bytes()
+            named = dict.fromkeys(re.findall(rb'^#line \d+ "(.*)"', text, re.MULTILINE))
+            paths = (Path(os.fsdecode(codecs.escape_decode(name)[0])) for name in named)
+            headers = [path for path in paths if path != Path(request["name"]) and path.is_file()]
+            real = {Path(str(path.resolve()).removeprefix(str(view))) for path in headers}
+            marked = {path for path in real - cleaned if path.read_bytes()[:3] == codecs.BOM_UTF8}
+            if not marked:
+                yield text, headers
+                return
+            # NVRTC cannot read a byte order mark, so it is shown copies that have none.
+            cleaned |= marked
+            for path in marked:
+                copy = _mirrored(path.parent, view) / path.name
+                copy.unlink()
+                copy.write_bytes(path.read_bytes()[3:])
+            os.chdir(_mirrored(Path(request["folder"]), view))
+
+
+def _mirrored(folder: Path, view: Path) -> Path:
+    """Gives the folder's place under `view`, where each level holds links to the real files."""
+    for real in [*reversed(folder.parents), folder]:
+        mirror = view / real.relative_to("/")
+        if mirror.is_symlink() or not mirror.exists():
+            mirror.unlink(missing_ok=True)
+            mirror.mkdir()
+            with suppress(PermissionError):
+                for entry in real.iterdir():
+                    (mirror / entry.name).symlink_to(entry)
+    return mirror
+
+
+def _compile(request: Json) -> tuple[bytes, Json]:
+    from cuda.bindings import nvrtc
+
+    folders = [*request["include"], *_toolkit_includes()]
+    options = [os.fsencode(o) for o in [*request["options"], *(f"-I{path}" for path in folders)]]
+    name, symbol = request["name"], request["symbol"].encode()
+    program = _call("CreateProgram", request["text"].encode(), os.fsencode(name), 0, [], [])
     try:
         if symbol:
-            _call("AddNameExpression", program, symbol.encode())
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), _encoded(options))
+            _call("AddNameExpression", program, symbol)
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = _output(program, "ProgramLog").decode(errors="replace").strip("\0\n")
             advice = [f"\nHint: {text}" for sign, text in _ADVICE.items() if re.search(sign, log)]
-            log += "".join(advice[:1])
-            raise BuildError(f"NVRTC refused {sources.name} ({status.name}):\n{log}")
-        lowered = _call("GetLoweredName", program, symbol.encode()).decode() if symbol else None
-        return Built(_output(program, "PTX" if ptx else "CUBIN"), lowered)
+            raise BuildError(f"NVRTC refused {name} ({status.name}):\n{log}{''.join(advice[:1])}")
+        lowered = _call("GetLoweredName", program, symbol).decode() if symbol else None
+        return _output(program, request["output"]), {"symbol": lowered}
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
@@ -154,6 +188,8 @@ def _output(program: Any, kind: str) -> bytes:
 
 
 def _call(function: str, *arguments: object) -> Any:
+    from cuda.bindings import nvrtc
+
     try:
         status, *results = getattr(nvrtc, f"nvrtc{function}")(*arguments)
     except RuntimeError as error:
@@ -161,7 +197,3 @@ def _call(function: str, *arguments: object) -> Any:
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise BuildError(f"nvrtc{function} failed with {status.name}")
     return results[0] if results else None
-
-
-def _encoded(texts: list[str]) -> list[bytes]:
-    return [text.encode() for text in texts]

@@ -1,27 +1,15 @@
-"""Compiles Triton kernels ahead of time, for NVIDIA and AMD, with no GPU.
-
-Triton runs in child processes. It holds the GIL while it works, reads dozens of environment
-variables that change its output, and can crash; none of that should reach the publisher.
-"""
+"""Compiles Triton kernels ahead of time, for NVIDIA and AMD, with no GPU."""
 
 from __future__ import annotations
 
-import importlib.metadata
-import os
-import queue
-import subprocess
-import sys
-import tempfile
-from concurrent.futures import Executor, ThreadPoolExecutor
-from functools import cached_property
-from multiprocessing import Pipe
-from pathlib import Path
+import functools
 from typing import Any
 
+from artifact_loader.build import triton_worker
 from artifact_loader.build.compiling import Builder, Built
 from artifact_loader.build.spec import BuildJob, TritonBuild
 from artifact_loader.build.triton_signature import KernelSignature, fixed
-from artifact_loader.build.triton_sources import Sources, read_sources
+from artifact_loader.build.triton_sources import read_sources
 from artifact_loader.store.verify import sha256_of
 from kernel_meta.arch import parse_target
 from kernel_meta.errors import BuildError, InputError
@@ -30,54 +18,28 @@ from kernel_meta.userfiles import as_list
 
 _OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "waves_per_eu", "enable_fp_fusion")
 _SWIZZLE_BYTES = (0, 32, 64, 128)
-_WORKER = Path(__file__).with_name("triton_worker.py")
-# Prefixes of the variables that triton.knobs and its passes read.
-_COMPILER_VARIABLES = (
-    *("TRITON_", "MLIR_", "LLVM_", "PTXAS_", "NVPTX_", "AMDGCN_", "OPTIMIZE_EPILOGUE"),
-    *("DISABLE_LLVM_OPT", "DISABLE_PTXAS_OPT", "DISABLE_MMA_", "USE_IR_LOC", "STORE_TMEM_"),
-    *("ALLOW_LHS_TMEM_", "DISABLE_FAST_REDUCTION"),
-)
 _TENSOR_MEMORY_COLUMNS = 512
-_LOG_CHARS = 4000
 
 
 class TritonBuilder(Builder):
+    fingerprint = staticmethod(triton_worker.fingerprint)
+    compile = staticmethod(triton_worker.compile_kernel)
+
     def __init__(self) -> None:
-        self._sources: dict[tuple[Path, ...], Sources] = {}
-        self._idle: queue.SimpleQueue[_Compiler] = queue.SimpleQueue()
+        self._read_sources = functools.cache(read_sources)
 
-    def fingerprint(self, job: BuildJob[TritonBuild]) -> object:
+    def request(self, job: BuildJob[TritonBuild]) -> Json:
         signature, request = self.plan(job)
-        maps = [signature.map_layout(param) for param in signature.params if "tensor_map" in param]
-        return [self._toolchain, request, _described(job, signature.params), signature.guards, maps]
+        _described(job, signature.params)
+        return request
 
-    def build(self, job: BuildJob[TritonBuild]) -> Built:
-        signature, request = self.plan(job)
-        try:
-            compiler = self._idle.get_nowait()
-        except queue.Empty:
-            compiler = _Compiler()
-        image, facts = compiler.compile(request, job.where)
-        self._idle.put(compiler)
-        return _built(job, signature, image, facts)
-
-    def executor(self, workers: int) -> Executor:
-        idle = self._idle
-
-        class Pool(ThreadPoolExecutor):
-            def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-                super().shutdown(cancel_futures=cancel_futures)
-                while not idle.empty():
-                    idle.get().close()
-
-        return Pool(workers)
+    def finish(self, job: BuildJob[TritonBuild], image: bytes, facts: Json) -> Built:
+        return _built(job, self.plan(job)[0], image, facts)
 
     def plan(self, job: BuildJob[TritonBuild]) -> tuple[KernelSignature, dict[str, Any]]:
-        """How the launch maps to the function's arguments, and all that the compiler is told."""
+        """Gives how the launch maps to the function's arguments, and the compiler's request."""
         paths = tuple(job.folder / p for p in [job.fill(job.build.triton), *job.build.include])
-        if paths not in self._sources:
-            self._sources[paths] = read_sources(paths[0], paths[1:])
-        sources, function = self._sources[paths], job.fill(job.build.function)
+        sources, function = self._read_sources(paths[0], paths[1:]), job.fill(job.build.function)
         signature = KernelSignature(job, sources.arguments(function, job.where))
         stated = {key: value for key, value in job.build._asdict().items() if value is not None}
         settings = {**job.values, **stated}
@@ -93,17 +55,9 @@ class TritonBuilder(Builder):
             "options": {key: fixed(settings[key], job, key) for key in _OPTIONS if key in settings},
         }
 
-    @cached_property
-    def _toolchain(self) -> list[str]:
-        try:
-            version = importlib.metadata.version("triton")
-        except importlib.metadata.PackageNotFoundError:
-            raise BuildError("this family needs Triton; install the extra named triton") from None
-        return [version, *(sha256_of(path.read_bytes()) for path in (_WORKER, Path(__file__)))]
-
 
 def _target(job: BuildJob[TritonBuild]) -> tuple[str, str | int, int]:
-    """Triton's back end, architecture and warp size."""
+    """Gives Triton's back end, architecture and warp size."""
     target = parse_target(job.arch)
     if target.is_amd:
         return "hip", target.chip, 64 if target.chip.startswith("gfx9") else 32
@@ -154,45 +108,4 @@ def _built(
     # Triton ends every parameter list with its own scratch memory and that of its profiler.
     params += [workspaces[0]["name"] if workspaces else "null", "null"]
     guard = " and ".join(dict.fromkeys(signature.guards))
-    return Built(image, facts["name"], facts["shared"], description, guard, workspaces)
-
-
-class _Compiler:
-    """One child process, kept for many kernels because Triton takes a second to start."""
-
-    def __init__(self) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="triton-build-")
-        self._log = Path(self._folder.name, "log")
-        self._connection, theirs = Pipe()
-        kept = {k: v for k, v in os.environ.items() if not k.startswith(_COMPILER_VARIABLES)}
-        with theirs, self._log.open("ab") as log:
-            self._process = subprocess.Popen(
-                # -P, or this folder's triton.py would hide the real one.
-                [sys.executable, "-P", _WORKER, str(theirs.fileno()), self._folder.name],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=log,
-                env=kept,
-                pass_fds=[theirs.fileno()],
-            )
-
-    def compile(self, request: Json, where: str) -> tuple[bytes, Json]:
-        """A failure ends the child, whose last words become the message."""
-        self._log.write_bytes(b"")
-        try:
-            self._connection.send(request)
-            result: tuple[bytes, Json] = self._connection.recv()
-        except (EOFError, OSError):
-            status = self._process.wait()
-            said = self._log.read_text(errors="replace").strip()[-_LOG_CHARS:]
-            self.close()
-            raise BuildError(
-                f"{where}: Triton refused {request['function']} in {request['module']}.py:\n"
-                f"{said or f'the compiler ended with status {status}'}"
-            ) from None
-        return result
-
-    def close(self) -> None:
-        self._connection.close()
-        self._process.wait()
-        self._folder.cleanup()
+    return Built(image, facts["name"], description, facts["shared"], guard, workspaces)

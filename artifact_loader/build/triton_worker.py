@@ -1,27 +1,66 @@
-"""The child process of the Triton builder: compiles each request that arrives on a connection.
+"""The half of the Triton builder that runs in a child process, beside Triton itself.
 
-It sees only copies of the sources that the fingerprint covers, and emits no line information, so
-the folder that a family lives in cannot reach a binary.
+Triton sees only copies of the sources and emits no line information, so the folder that a family
+lives in cannot reach a binary.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
+import json
 import os
 import sys
 import tempfile
-import traceback
 from collections.abc import Iterator, Mapping
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from artifact_loader.extras import needing
+from artifact_loader.store.verify import sha256_of
+from kernel_meta.model import Json
+
+# These are prefixes of the variables that triton.knobs and its passes read.
+_COMPILER_VARIABLES = (
+    *("TRITON_", "MLIR_", "LLVM_", "PTXAS_", "NVPTX_", "AMDGCN_", "OPTIMIZE_EPILOGUE"),
+    *("DISABLE_LLVM_OPT", "DISABLE_PTXAS_OPT", "DISABLE_MMA_", "USE_IR_LOC", "STORE_TMEM_"),
+    *("ALLOW_LHS_TMEM_", "DISABLE_FAST_REDUCTION"),
+)
+
+
+def fingerprint(request: Json) -> object:
+    """Triton's first IR holds every constant that the sources worked out, from wherever."""
+    triton = _triton()
+    with _source(request) as (source, target):
+        backend = triton.compiler.make_backend(target)
+        options = backend.parse_options(dict(request["options"]))
+        ir = triton._C.libtriton.ir
+        context = ir.context()
+        ir.load_dialects(context)
+        backend.load_dialects(context)
+        tools = backend.get_codegen_implementation(options), backend.get_module_map()
+        text = source.make_ir(target, options, *tools, context).str_nodebug()
+        # A source may set Triton's variables itself.
+        variables = sorted(v for v in os.environ.items() if v[0].startswith(_COMPILER_VARIABLES))
+    return [_toolchain(), sha256_of(text.encode()), target, request["options"], variables]
+
+
+def compile_kernel(request: Json) -> tuple[bytes, Json]:
+    triton = _triton()
+    with (
+        _source(request) as (source, target),
+        tempfile.TemporaryDirectory() as triton.knobs.cache.dir,
+    ):
+        kernel = triton.compile(source, target, dict(request["options"]))
+        facts = json.loads(json.dumps(kernel.metadata._asdict(), default=str))
+        return kernel.kernel, facts
+
 
 @contextlib.contextmanager
-def imported(texts: Mapping[str, str], module: str, parent: str | None = None) -> Iterator[Any]:
-    """A module made from these texts, which leaves no trace on later imports."""
-    with tempfile.TemporaryDirectory(dir=parent) as folder:
+def imported(texts: Mapping[str, str], module: str) -> Iterator[Any]:
+    """Gives a module made from these texts, and leaves no trace on later imports."""
+    with tempfile.TemporaryDirectory() as folder:
         for name, text in texts.items():
             Path(folder, f"{name}.py").write_text(text, encoding="utf-8")
         hidden = {name: sys.modules.pop(name) for name in texts.keys() & sys.modules.keys()}
@@ -35,49 +74,46 @@ def imported(texts: Mapping[str, str], module: str, parent: str | None = None) -
             sys.modules.update(hidden)
 
 
-def _compile(request: Mapping[str, Any], folder: str) -> tuple[bytes, dict[str, Any]]:
-    import triton
-    from triton.backends.compiler import GPUTarget
+@functools.cache
+def _triton() -> Any:
+    for name in [name for name in os.environ if name.startswith(_COMPILER_VARIABLES)]:
+        del os.environ[name]
+    os.environ.update(TRITON_DISABLE_LINE_INFO="1", TRITON_STORE_BINARY_ONLY="1")
+    with needing("triton", "this family"):
+        import triton
+    return triton
 
-    with (
-        imported(request["texts"], request["module"], folder) as module,
-        tempfile.TemporaryDirectory(dir=folder) as triton.knobs.cache.dir,
-    ):
+
+@functools.cache
+def _toolchain() -> str:
+    """Triton's own key covers its code, but not the assemblers and libraries that it comes with."""
+    from triton.runtime.cache import triton_key
+
+    backends = Path(_triton().__file__).with_name("backends")
+    files = sorted([*backends.glob("*/bin/ptxas*"), *backends.glob("*/lib/*.bc")])
+    hashes = [triton_key(), *(sha256_of(path.read_bytes()) for path in files)]
+    return sha256_of(repr(hashes).encode())
+
+
+@contextlib.contextmanager
+def _source(request: Json) -> Iterator[tuple[Any, Any]]:
+    """Gives the kernel and its target in Triton's terms, and undoes what its module sets."""
+    triton, environment = _triton(), dict(os.environ)
+    # ptxas picks the registers of tcgen05 operands in an order that varies from run to run.
+    os.environ["DISABLE_MMA_V5"] = "0" if request["tcgen05"] else "1"
+    with imported(request["texts"], request["module"]) as module:
         function = getattr(module, request["function"])
         while not isinstance(function, triton.JITFunction):
             if not hasattr(function, "fn"):
                 raise TypeError(f"{request['function']} is not decorated with triton.jit")
-            function = function.fn  # Under an autotuner or heuristics.
+            function = function.fn  # It is under an autotuner or heuristics.
         defaults = {(p.num,): p.default for p in function.params if p.is_constexpr}
         source = triton.compiler.ASTSource(
             function,
-            request["types"],
+            dict(request["types"]),
             defaults | dict(request["constants"]),
             {place: [["tt.divisibility", step]] for place, step in request["divisors"] if step > 1},
         )
-        # ptxas picks the registers of tcgen05 operands in an order that varies from run to run.
-        os.environ["DISABLE_MMA_V5"] = "0" if request["tcgen05"] else "1"
-        kernel = triton.compile(source, GPUTarget(*request["target"]), request["options"])
-        facts = kernel.metadata._asdict()
-        del facts["target"]  # The parent could not unpickle it without importing Triton.
-        return kernel.kernel, facts
-
-
-def _serve(connection: Connection, folder: str) -> None:
-    os.environ.update(TRITON_DISABLE_LINE_INFO="1", TRITON_STORE_BINARY_ONLY="1")
-    while True:
-        try:
-            request = connection.recv()
-        except EOFError:
-            return
-        try:
-            connection.send(_compile(request, folder))
-        except Exception as error:
-            causes: list[BaseException] = [error]
-            while cause := causes[-1].__cause__:
-                causes.append(cause)
-            sys.exit("".join(line for c in causes for line in traceback.format_exception_only(c)))
-
-
-if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])), sys.argv[2])
+        yield source, triton.backends.compiler.GPUTarget(*request["target"])
+    os.environ.clear()
+    os.environ.update(environment)

@@ -12,10 +12,13 @@ import pytest
 import torch
 
 from artifact_loader import KernelNotFound, LaunchError, Registry
+from artifact_loader.build.compiling import run_builds
 from artifact_loader.build.family import build_family
 from artifact_loader.build.spec import read_build, read_spec
 from artifact_loader.build.triton import TritonBuilder
 from artifact_loader.publish.publisher import publish
+from artifact_loader.settings import read_settings
+from artifact_loader.store.cache import Cache
 from kernel_meta.errors import BuildError, InputError
 from kernel_meta.userfiles import read_toml
 from tests.families.scenarios import FAMILIES
@@ -186,9 +189,9 @@ def test_tcgen05_can_be_left_out():
     spec = read_spec(FAMILIES / "batched_gemm")
     variant = next(v for v in spec.variants if v.arch == "sm_100a" and v.values["tile_m"] == 128)
     (job,), builder = spec.jobs(variant), TritonBuilder()
-    with builder.executor(1):
-        without = builder.build(job)
-        by_default = builder.build(job._replace(build=job.build._replace(tcgen05=True)))
+    jobs = [(builder, job), (builder, job._replace(build=job.build._replace(tcgen05=True)))]
+    results = run_builds(jobs, Cache(read_settings()), lambda done, total: None)
+    without, by_default = (read() for read in results)
     # ptxas adds guard routines of that name to a kernel that uses them.
     assert b"tcgen05" not in without.image and b"tcgen05" in by_default.image
 
@@ -214,7 +217,7 @@ def test_a_damaged_description_gives_only_typed_errors():
         parent[key] = rng.choice(junk)
         damaged = job._replace(description=tables[1], values=variant.values)
         try:
-            builder.fingerprint(damaged._replace(build=read_build(tables[0], "build")))
+            builder.request(damaged._replace(build=read_build(tables[0], "build")))
         except InputError:
             refused += 1
     assert 100 < refused < 600

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from artifact_loader import Registry
+from artifact_loader.build import compiling
 from artifact_loader.build.nvrtc import NvrtcBuilder
 from artifact_loader.cli.main import kernel_meta
 
@@ -89,10 +90,14 @@ def prebuilt(project):
 
 @pytest.fixture
 def built(monkeypatch):
-    jobs, build = [], NvrtcBuilder.build
-    monkeypatch.setattr(
-        NvrtcBuilder, "build", lambda self, job: jobs.append(job) or build(self, job)
-    )
+    jobs, call = [], compiling._Child.call
+
+    def counted(self, function, task):
+        if function is NvrtcBuilder.compile:
+            jobs.append(task)
+        return call(self, function, task)
+
+    monkeypatch.setattr(compiling._Child, "call", counted)
     return jobs
 
 
@@ -293,7 +298,7 @@ def test_a_wrong_parameter_names_its_variant(project):
 
 def test_a_long_query_tells_of_the_entries_that_it_leaves_out(project, monkeypatch):
     project.publish()
-    monkeypatch.setattr("artifact_loader.cli.meta.query._MOST_SHOWN", 2)
+    monkeypatch.setattr("artifact_loader.cli.meta.query._MAX_SHOWN", 2)
     lines = project.run("query", "scale").splitlines()
     assert "arch=sm_80" not in lines[0]
     assert lines[-2:] == ["  arch: sm_80 sm_90a", "  width: 32 64"]
