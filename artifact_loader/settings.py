@@ -18,21 +18,21 @@ _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
 class Settings(NamedTuple):
     cache: str
     stores: tuple[str, ...] = ()
-    """If any, they replace the manifest's."""
+    """If there are any, they replace the manifest's."""
     offline: bool = False
     timeout_seconds: float = 20.0
-    """How long a store, or a process that holds a download's lock, may make no progress."""
+    """This is how long a store, or the holder of a download's lock, may make no progress."""
     tokens: Mapping[str, str] = MappingProxyType({})
-    """Bearer tokens, by the origin that may see each."""
+    """Each bearer token is kept under the origin that may see it."""
     ca_file: str | None = None
     trusted_keys: tuple[str, ...] = ()
-    """If any, one of them must have signed the manifest."""
+    """If there are any, one of them must have signed the manifest."""
     usage_log: str | None = None
-    """Where to record each blob that is read, for `artifact-sync --used`."""
+    """Each blob that is read is recorded here, for `artifact-sync --used`."""
     manifests: tuple[str, ...] = ()
-    """Manifests or bundles that serve unmodified libraries, and the default for `-m`."""
+    """These manifests or bundles serve unmodified libraries, and are the default for `-m`."""
     compile_on_miss: bool = True
-    """Whether a library may compile a kernel that no manifest has."""
+    """If this is set, a library may compile a kernel that no manifest has."""
     aws_profile: str | None = None
     docker_config: str = "~/.docker"
     docker_auth: str = ""
@@ -60,7 +60,7 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
         return environment.get(f"ARTIFACT_LOADER_{name}", "").strip()
 
     return Settings(
-        cache=_absolute(variable("CACHE") or _default_cache(environment)),
+        cache=_absolute(variable("CACHE") or _default_cache()),
         stores=_stores(variable("STORES")),
         offline=parse_switch("ARTIFACT_LOADER_OFFLINE", variable("OFFLINE")),
         timeout_seconds=_seconds(variable("TIMEOUT") or "20"),
@@ -87,10 +87,10 @@ def _unpickle(fields: Mapping[str, Any]) -> Settings:
     return read_settings()._replace(**fields)
 
 
-def _default_cache(environment: Mapping[str, str]) -> str:
-    # As platformdirs has it on Linux. Importing that would be a sixth of a warm start.
-    base = environment.get("XDG_CACHE_HOME", "").strip()
-    return os.path.join(base if os.path.isabs(base) else "~/.cache", "artifact-loader")
+def _default_cache() -> str:
+    import platformdirs
+
+    return platformdirs.user_cache_dir("artifact-loader")
 
 
 def _absolute(path: str) -> str:

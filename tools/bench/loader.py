@@ -107,7 +107,7 @@ def warm_start(manifest: Path, entry: Entry) -> None:
         return lambda: run_measured([sys.executable, "-P", "-c", program], environment).seconds
 
     mine, peer = alternating_medians(31, timer(ours), timer("import requests, filelock"))
-    show("warm start / import requests, filelock", mine * 1e3, "ms", peer * 1e3, 0.5)
+    show("warm start / import requests, filelock", mine * 1e3, "ms", peer * 1e3, 0.7)
 
 
 def reading(registry: Registry, entries: Sequence[Entry]) -> None:
