@@ -6,12 +6,15 @@ import os
 from collections.abc import Iterator, Mapping
 
 from artifact_loader.family import Family
+from artifact_loader.forks import guard_forks
 from artifact_loader.manifest import Manifest, read_manifest
 from artifact_loader.settings import Settings, read_settings
 from artifact_loader.store.fetcher import Fetcher
 from artifact_loader.transports import open_store
 from kernel_meta.errors import KernelNotFound, suggestion
 from kernel_meta.names import parse_digest
+
+guard_forks()
 
 
 class FamilyNotFound(KernelNotFound, KeyError):
@@ -53,9 +56,21 @@ class Registry(Mapping[str, Family]):
         return f"Registry({self.manifest.path!r})"
 
     def __reduce__(self) -> tuple[object, ...]:
-        """The pins travel. Settings do not: they hold secrets, and belong to each process."""
-        return Registry, (self.manifest,)
+        """Settings belong to each process, but one that was offline here stays so."""
+        return _unpickle, (self.manifest, self.settings.offline)
+
+    def __copy__(self) -> Registry:
+        """It never changes, so a copy can be the same object, with all of its settings."""
+        return self
+
+    def __deepcopy__(self, memo: object) -> Registry:
+        return self
 
     def read(self, sha256: str) -> bytes:
         """Returns the verified bytes of any blob of a pinned family."""
         return self.fetcher.find(self.manifest.pins, parse_digest(sha256, "read"))
+
+
+def _unpickle(manifest: Manifest, offline: bool) -> Registry:
+    settings = read_settings()
+    return Registry(manifest, settings._replace(offline=offline or settings.offline))

@@ -2,12 +2,17 @@
 
 import copy
 import multiprocessing
-import pickle
+import subprocess
+import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pickle import dumps, loads
 
-from artifact_loader import Entry, Registry
+import pytest
+
+from artifact_loader import Entry, Registry, StoreUnavailable
 from artifact_loader.publish.publisher import publish
+from artifact_loader.settings import read_settings
 from tests.support.tables import grid_rows, image_of, make_draft
 
 
@@ -22,9 +27,9 @@ def test_a_spawned_worker_gets_the_same_pins(manifest, entry):
 def test_a_pickle_holds_no_settings(manifest, entry, monkeypatch, cache_folder):
     monkeypatch.setenv("ARTIFACT_LOADER_TOKENS", "https://127.0.0.1=secret")
     chosen = entry()
-    data = pickle.dumps([chosen, chosen.family, Registry(manifest)])
+    data = dumps([chosen, chosen.family, Registry(manifest)])
     assert b"secret" not in data and bytes(cache_folder) not in data
-    again, family, registry = pickle.loads(data)
+    again, family, registry = loads(data)
     assert again.family is family and again.values == chosen.values and list(registry) == ["fmha"]
     assert copy.deepcopy(chosen) is chosen
 
@@ -48,3 +53,53 @@ def test_a_stalled_family_holds_up_no_other(manifest, server):
             assert other.result(10).read() == image_of(other.result().symbol)
         finally:
             released.set()
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda r: loads(dumps(r))])
+def test_a_copy_of_an_offline_registry_is_offline(manifest, server, duplicate):
+    registry = duplicate(Registry(manifest, read_settings()._replace(offline=True)))
+    with pytest.raises(StoreUnavailable, match="OFFLINE"):
+        len(registry["fmha"])
+    assert server.requests == []
+
+
+def test_no_pickle_or_repr_holds_a_password(manifest, monkeypatch):
+    manifest.write_text(manifest.read_text().replace('"store"', '"http://me:s3cret@127.0.0.1:9"'))
+    monkeypatch.setenv("ARTIFACT_LOADER_STORES", "http://me:s3,cret@127.0.0.1:9")
+    monkeypatch.setenv("ARTIFACT_LOADER_TOKENS", "https://127.0.0.1=s3cret")
+    registry = Registry(manifest)
+    things = [registry, registry["fmha"], registry.settings, registry.manifest]
+    assert b"s3" not in dumps(things) and "s3" not in repr(things)
+    assert loads(dumps(registry.settings)) == registry.settings
+
+
+FORKS_DURING_A_FIRST_READ = """
+import os, signal, sys, threading, time
+from artifact_loader import Registry
+
+manifest, module = sys.argv[1:]
+family, reached = Registry(manifest)["fmha"], threading.Event()
+
+def read():
+    return family.resolve(arch="sm_90", dtype="bf16", head_dim=64).read()
+
+def pause(event, arguments):
+    if event == "import" and arguments[0].startswith(module) and not reached.is_set():
+        reached.set()
+        time.sleep(0.2)
+
+sys.addaudithook(pause)
+threading.Thread(target=read).start()
+assert reached.wait(60)
+if not os.fork():
+    signal.alarm(30)
+    os._exit(not read())
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.parametrize("module", ["zstandard", "filelock._", "urllib3.util"])
+def test_a_fork_during_another_threads_first_download(manifest, server, module):
+    program = [sys.executable, "-Wignore", "-c", FORKS_DURING_A_FIRST_READ, manifest, module]
+    done = subprocess.run(program, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
