@@ -83,6 +83,9 @@ class CubinLoader:
         # FlashInfer joins some paths with a doubled slash.
         path, sha256 = check_path(name.replace("//", "/")), parse_digest(sha256, name)
         answers: list[Answer] = []
+        if (registry := self._registry) is not None and registry.settings.usage_log:
+            # Only a read through a family is recorded, and the log must miss no kernel.
+            registry.fetcher.find_local(registry.manifest.pins, sha256)
         if (
             data := self._search.read(wanted_file(path, sha256), self._folders, answers)
         ) is not None:
