@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -90,11 +91,34 @@ def _unpickle(fields: Mapping[str, Any]) -> Settings:
 def _default_cache() -> str:
     import platformdirs
 
-    return platformdirs.user_cache_dir("artifact-loader")
+    # With no home, platformdirs raises, or in older releases leaves the `~` in place.
+    with suppress(RuntimeError):
+        if os.path.isabs(folder := platformdirs.user_cache_dir("artifact-loader")):
+            return folder
+    return _temporary_cache()
+
+
+def _temporary_cache() -> str:
+    """Others may write to the temporary folder too, so the cache there must be our own."""
+    import tempfile
+
+    try:
+        folder = os.path.join(tempfile.gettempdir(), f"artifact-loader-{os.getuid()}")
+        os.makedirs(folder, 0o700, exist_ok=True)
+    except OSError:
+        # Local stores can still be read, and a download says which variable to set.
+        return os.path.join(os.devnull, "artifact-loader")
+    if os.lstat(folder).st_uid != os.getuid():
+        raise InputError(f"there is no home, and {folder} is not ours; set ARTIFACT_LOADER_CACHE")
+    return folder
 
 
 def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))
+    if "://" in path:
+        raise InputError("an ARTIFACT_LOADER_ variable holds a URL where a local path belongs")
+    if (expanded := os.path.expanduser(path)).startswith("~"):
+        raise InputError(f"cannot find the home folder in {path}; give an absolute path")
+    return os.path.abspath(expanded)
 
 
 def _split(text: str) -> tuple[str, ...]:
@@ -111,7 +135,9 @@ def _keys(text: str) -> tuple[str, ...]:
     # that was pasted in is not shown, since it may be the private one.
     if (text and not _split(text)) or "-----" in text:
         raise InputError("ARTIFACT_LOADER_TRUSTED_KEYS takes ed25519:HEX items or paths of files")
-    return _split(text)
+    return tuple(
+        key if key.lower().startswith("ed25519:") else _absolute(key) for key in _split(text)
+    )
 
 
 def _compile_on_miss(text: str) -> bool:

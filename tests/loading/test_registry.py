@@ -132,3 +132,18 @@ def test_the_default_cache_is_the_platforms(monkeypatch, base):
 def test_bad_settings_are_named(name):
     with pytest.raises(ArtifactError, match=f"ARTIFACT_LOADER_{name}"):
         read_settings({f"ARTIFACT_LOADER_{name}": "maybe"})
+
+
+def test_with_no_home_the_cache_is_a_private_temporary_folder(monkeypatch, tmp_path):
+    def no_such_user(uid):
+        raise KeyError(uid)
+
+    for name in ("ARTIFACT_LOADER_CACHE", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", no_such_user)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    cache = read_settings().cache
+    (made,) = tmp_path.iterdir()
+    assert (cache, made.stat().st_mode & 0o777) == (str(made), 0o700)
+    with pytest.raises(InputError, match="cannot find the home folder in ~/kernels"):
+        read_settings({"ARTIFACT_LOADER_CACHE": "~/kernels"})
