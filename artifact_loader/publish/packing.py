@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 
-from artifact_loader.parallel import map_in_threads
+from artifact_loader.parallel import REQUESTS_AT_ONCE, map_in_threads
 from artifact_loader.publish.similarity import BLOCK_BYTES, group_similar, sketch
 from artifact_loader.store.blocks import PACK_LEVEL, pack_block, read_members
 from artifact_loader.store.destination import Destination
@@ -15,6 +15,7 @@ from artifact_loader.store.layout import INDEXES, block_name
 from artifact_loader.store.objects import Wanted, wanted_table
 from artifact_loader.store.verify import sha256_of
 from kernel_meta import limits
+from kernel_meta.caching import cached_property
 from kernel_meta.errors import FormatError
 from kernel_meta.model import Blob
 from kernel_meta.table import Table
@@ -25,39 +26,88 @@ _SKETCHES_PER_TASK = 32
 _MIN_USEFUL_SHARE = 0.25
 
 
-def reusable_blocks(store: Destination, table: Table, likely_pins: list[str]) -> list[BlockRef]:
-    """Each was read and found intact, so publishing again also mends a damaged store."""
-    needed = {blob.sha256 for blob in table.blobs}
-    reused: list[BlockRef] = []
-    seen: set[str] = set()
-    for old_table, index in _releases(store, table.name, likely_pins):
-        promising = [
-            block
-            for block in index.blocks
-            if block.sha256 not in seen
-            and any((blob := old_table.blob_at(n)) and blob.sha256 in needed for n in block.blobs)
+class Packer:
+    def __init__(self, store: Destination, effort: str, group: Callable[[str], str]) -> None:
+        self._store = store
+        self._level = ZSTD_LEVELS[effort]
+        self._group = group
+
+    def reusable_blocks(self, table: Table, likely_pins: list[str]) -> list[BlockRef]:
+        """Each is read and found intact, so publishing again also mends a damaged store."""
+        needed = {blob.sha256 for blob in table.blobs}
+        reused: list[BlockRef] = []
+        seen: set[str] = set()
+        for old_table, index in self._releases(table.name, likely_pins):
+            promising = [
+                block
+                for block in index.blocks
+                if block.sha256 not in seen
+                and any(
+                    (blob := old_table.blob_at(n)) and blob.sha256 in needed for n in block.blobs
+                )
+            ]
+            seen.update(block.sha256 for block in promising)
+            listed = map_in_threads(lambda block: _intact_members(self._store, block), promising)
+            for block, members in zip(promising, listed, strict=True):
+                useful = [member for member in members if member.sha256 in needed]
+                if useful and _bytes(useful) >= _MIN_USEFUL_SHARE * _bytes(members):
+                    needed.difference_update(member.sha256 for member in useful)
+                    numbers = sorted(table.blob_number(member.sha256) or 0 for member in useful)
+                    reused.append(block._replace(blobs=tuple(numbers)))
+            if not needed:
+                break
+        return reused
+
+    def write_blocks(
+        self, table: Table, blobs: Iterable[Blob], read: Callable[[str], bytes]
+    ) -> list[BlockRef]:
+        """`read` gives verified bytes. No block mixes targets or groups."""
+
+        def kind(blob: Blob) -> tuple[str, str]:
+            return blob.arch, self._group(blob.sha256)
+
+        def write(group: Sequence[Blob]) -> BlockRef:
+            block = pack_block({blob.sha256: read(blob.sha256) for blob in group}, self._level)
+            sha256 = sha256_of(block)
+            self._store.write(block_name(sha256), block)
+            numbers = sorted(table.blob_number(blob.sha256) or 0 for blob in group)
+            return BlockRef(sha256, len(block), tuple(numbers))
+
+        ordered = sorted(blobs, key=lambda blob: (kind(blob), blob.sha256))
+        small = [blob for blob in ordered if blob.size < BLOCK_BYTES]
+        groups = [
+            group
+            for _, same_kind in groupby(small, key=kind)
+            for group in _similar(list(same_kind), read)
         ]
-        seen.update(block.sha256 for block in promising)
-        listed = map_in_threads(lambda block: _intact_members(store, block), promising)
-        for block, members in zip(promising, listed, strict=True):
-            useful = [member for member in members if member.sha256 in needed]
-            if useful and _bytes(useful) >= _MIN_USEFUL_SHARE * _bytes(members):
-                needed.difference_update(member.sha256 for member in useful)
-                numbers = sorted(table.blob_number(member.sha256) or 0 for member in useful)
-                reused.append(block._replace(blobs=tuple(numbers)))
-        if not needed:
-            break
-    return reused
+        # Large blobs go one by one, so that memory does not grow with the number of cores.
+        large = [write([blob]) for blob in ordered if blob.size >= BLOCK_BYTES]
+        return map_in_threads(write, groups) + large
 
+    def _releases(self, family: str, likely_pins: list[str]) -> Iterator[tuple[Table, Index]]:
+        def pins() -> Iterator[str]:
+            yield from dict.fromkeys(likely_pins)
+            yield from (pin for pin in self._pins.get(family, ()) if pin not in likely_pins)
 
-def _releases(store: Destination, family: str, likely: list[str]) -> Iterator[tuple[Table, Index]]:
-    for pin in dict.fromkeys(likely + store.digests(INDEXES)):
-        with suppress(FormatError):
-            index = store.read_if_intact(wanted_index(pin))
-            if index and index.family == family:
-                found = store.read_if_intact(wanted_table(pin))
-                if found:
+        for pin in pins():
+            index = self._store.read_if_intact(wanted_index(pin))
+            if index and (found := self._store.read_if_intact(wanted_table(pin))):
+                with suppress(FormatError):
                     yield Table(found.data), index
+
+    @cached_property
+    def _pins(self) -> dict[str, list[str]]:
+        """The store's releases are sorted by family once, however many families are published."""
+
+        def family_of(pin: str) -> str:
+            index = self._store.read_if_intact(wanted_index(pin))
+            return index.family if index else ""
+
+        pins, by_family = self._store.digests(INDEXES), dict[str, list[str]]()
+        workers = 1 if self._store.store.is_local else REQUESTS_AT_ONCE
+        for pin, family in zip(pins, map_in_threads(family_of, pins, workers), strict=True):
+            by_family.setdefault(family, []).append(pin)
+        return by_family
 
 
 def _intact_members(store: Destination, block: BlockRef) -> list[Blob]:
@@ -68,34 +118,6 @@ def _intact_members(store: Destination, block: BlockRef) -> list[Blob]:
 
 def _bytes(blobs: list[Blob]) -> int:
     return sum(blob.size for blob in blobs)
-
-
-def write_blocks(
-    table: Table,
-    blobs: Iterable[Blob],
-    read: Callable[[str], bytes],
-    store: Destination,
-    effort: str,
-) -> list[BlockRef]:
-    """`read` gives verified bytes. No block mixes architectures."""
-
-    def write(group: Sequence[Blob]) -> BlockRef:
-        block = pack_block({blob.sha256: read(blob.sha256) for blob in group}, ZSTD_LEVELS[effort])
-        sha256 = sha256_of(block)
-        store.write(block_name(sha256), block)
-        numbers = sorted(table.blob_number(blob.sha256) or 0 for blob in group)
-        return BlockRef(sha256, len(block), tuple(numbers))
-
-    ordered = sorted(blobs, key=lambda blob: (blob.arch, blob.sha256))
-    small = [blob for blob in ordered if blob.size < BLOCK_BYTES]
-    groups = [
-        group
-        for _, same_arch in groupby(small, key=lambda blob: blob.arch)
-        for group in _similar(list(same_arch), read)
-    ]
-    # Large blobs go one by one, so that memory does not grow with the number of cores.
-    large = [write([blob]) for blob in ordered if blob.size >= BLOCK_BYTES]
-    return map_in_threads(write, groups) + large
 
 
 def _similar(blobs: Sequence[Blob], read: Callable[[str], bytes]) -> list[list[Blob]]:

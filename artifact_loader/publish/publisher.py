@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from artifact_loader.manifest import read_manifest
 from artifact_loader.manifest.writer import write_pins
-from artifact_loader.publish.packing import ZSTD_LEVELS, reusable_blocks, write_blocks
-from artifact_loader.settings import read_settings
+from artifact_loader.publish.packing import ZSTD_LEVELS, Packer
+from artifact_loader.settings import Settings, read_settings
 from artifact_loader.store.blocks import pack_frame
 from artifact_loader.store.destination import Destination, open_destination
-from artifact_loader.store.index import Index
+from artifact_loader.store.index import BlockRef, Index
 from artifact_loader.store.layout import table_name
 from artifact_loader.store.objects import wanted_table
 from artifact_loader.store.verify import sha256_of, verified
@@ -41,14 +41,20 @@ def publish(
     manifest_path: str | os.PathLike[str] | None = None,
     effort: str = "default",
     blob_store: str = "",
+    *,
+    settings: Settings | None = None,
+    expected: Mapping[str, str | None] | None = None,
+    group: Callable[[str], str] = lambda sha256: "",
 ) -> list[Published]:
     """The manifest changes once, after every family is whole in the store.
 
     With a `blob_store`, which goes on serving the blobs as it does, only tables are written.
+    PinMoved is raised if the manifest does not have the `expected` pins when it is changed.
+    Blobs to which `group` gives different labels never share a new block.
     """
     if effort not in ZSTD_LEVELS:
         raise InputError(f"effort is {effort!r}; it must be one of {', '.join(ZSTD_LEVELS)}")
-    target = open_destination(os.fspath(store), read_settings())
+    target = open_destination(os.fspath(store), settings or read_settings())
     exists = manifest_path is not None and os.path.exists(manifest_path)
     old_pins = read_manifest(manifest_path).pins if manifest_path and exists else {}
     # Every table is encoded first, so that a refusal leaves the store untouched.
@@ -57,13 +63,20 @@ def publish(
         if draft.contents.name in encoded:
             raise InputError(f"two families are named {draft.contents.name}")
         encoded[draft.contents.name] = draft, encode_table(draft.contents)
+    packer = None if blob_store else Packer(target, effort, group)
     results = [
-        _publish_family(draft, data, target, old_pins.get(name), effort, packs=not blob_store)
+        _publish_family(draft, data, target, old_pins.get(name), effort, packer)
         for name, (draft, data) in encoded.items()
     ]
     if manifest_path is not None:
         pins = {done.family: done.pin for done in results}
-        write_pins(manifest_path, pins, os.fspath(store), *filter(None, [blob_store]))
+        write_pins(
+            manifest_path,
+            pins,
+            os.fspath(store),
+            *filter(None, [blob_store]),
+            expected=expected or {},
+        )
     return results
 
 
@@ -73,16 +86,16 @@ def _publish_family(
     store: Destination,
     previous_pin: str | None,
     effort: str,
-    packs: bool,
+    packer: Packer | None,
 ) -> Published:
     table, pin = Table(data), sha256_of(data)
-    reused = reusable_blocks(store, table, [pin, previous_pin or pin]) if packs else []
-    held = {table.blob_at(number) for block in reused for number in block.blobs}
-    lacking = [blob for blob in table.blobs if packs and blob not in held]
-    written = write_blocks(table, lacking, lambda sha: _read(draft, table, sha), store, effort)
-    index = Index(table.name, sorted(reused + written))
-    if packs:
-        store.merge_index(pin, index)
+    reused, written = list[BlockRef](), list[BlockRef]()
+    if packer:
+        reused = packer.reusable_blocks(table, [pin, previous_pin or pin])
+        held = {table.blob_at(number) for block in reused for number in block.blobs}
+        lacking = [blob for blob in table.blobs if blob not in held]
+        written = packer.write_blocks(table, lacking, lambda sha256: _read(draft, table, sha256))
+        store.merge_index(pin, Index(table.name, sorted(reused + written)))
     if store.read_if_intact(wanted_table(pin)) is None:
         store.write(table_name(pin), pack_frame(data, ZSTD_LEVELS[effort]))
     return Published(
@@ -92,7 +105,7 @@ def _publish_family(
         entries=len(table),
         blobs=len(table.blobs),
         blob_bytes=sum(blob.size for blob in table.blobs),
-        stored_bytes=sum(block.size for block in index.blocks),
+        stored_bytes=sum(block.size for block in reused + written),
         new_bytes=sum(block.size for block in written),
         absent=tuple(draft.absent),
     )

@@ -161,3 +161,19 @@ for n in range(10):
     writers = [subprocess.Popen([sys.executable, "-c", program, name]) for name in "abc"]
     assert [writer.wait() for writer in writers] == [0, 0, 0]
     assert len(read_manifest(tmp_path / "m.toml").pins) == 30
+
+
+def test_blobs_of_different_groups_share_no_block(tmp_path):
+    publish([make_draft(grid_rows())], tmp_path, group=lambda sha256: str(sha256 < "8"))
+    for path in (tmp_path / "v1/blocks").iterdir():
+        members = read_members(io.BytesIO(path.read_bytes()))
+        assert len({member.sha256 < "8" for member in members}) == 1
+
+
+def test_an_index_is_not_read_once_for_each_family(tmp_path, monkeypatch):
+    names, real_open = [], FolderStore.open
+    monkeypatch.setattr(FolderStore, "open", lambda s, n: names.append(n) or real_open(s, n))
+    for head_dim in (64, 128):
+        rows = grid_rows(head_dims=(head_dim,))
+        publish([make_draft(rows, f"f{n}") for n in range(20)], tmp_path)
+    assert sum("indexes" in name for name in names) <= 2 * 20 * 5
