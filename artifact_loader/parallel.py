@@ -25,5 +25,11 @@ def map_in_threads(function: Callable[[T], R], items: Iterable[T], workers: int 
 
     from concurrent.futures import ThreadPoolExecutor
 
-    with ThreadPoolExecutor(workers or worker_count()) as pool:
+    pool, waits = ThreadPoolExecutor(workers or worker_count()), True
+    try:
         return list(pool.map(function, items))
+    except KeyboardInterrupt:
+        waits = False  # A worker may be blocked on a store for minutes.
+        raise
+    finally:
+        pool.shutdown(waits, cancel_futures=True)

@@ -6,15 +6,17 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from artifact_loader.settings import Settings
-from artifact_loader.store.index import Index, merge_index
-from artifact_loader.store.layout import digests_in, index_name
+from artifact_loader.store.index import Index, merge_index, wanted_index
+from artifact_loader.store.layout import INDEXES, digests_in, index_name
 from artifact_loader.store.mirrors import Answer, Mirrors
 from artifact_loader.store.objects import Wanted, read_object
+from artifact_loader.store.verify import sha256_of
 from artifact_loader.transports import open_store
-from artifact_loader.transports.base import Missing, Store
+from artifact_loader.transports.base import Missing, NoConditionalWrites, Store
 from kernel_meta.errors import IntegrityError, StoreUnavailable
 
 T = TypeVar("T")
+_MAX_ROUNDS = 8
 
 
 class Destination:
@@ -38,7 +40,30 @@ class Destination:
         self._retry("write", name, lambda: self.store.write(name, data))
 
     def merge_index(self, pin: str, index: Index) -> None:
-        self._retry("write", index_name(pin), lambda: merge_index(self.store, pin, index))
+        try:
+            self._retry("write", index_name(pin), lambda: merge_index(self.store, pin, index))
+        except NoConditionalWrites:
+            self._merge_through_drafts(pin, index)
+
+    def _merge_through_drafts(self, pin: str, index: Index) -> None:
+        """Each writer leaves a draft first, and merges all drafts after each of its writes.
+
+        So the last one to write restores whatever it replaced, with no lock.
+        """
+        wanted = wanted_index(pin)
+        held = self.read_if_intact(wanted)
+        if not (held and held.knows(index)):
+            draft = index.merged_over(held).encode()
+            self.write(f"{wanted.name}.{sha256_of(draft)[:16]}", draft)
+        for _ in range(_MAX_ROUNDS):
+            names = self._retry("list", INDEXES, lambda: self.store.names(INDEXES))
+            drafts = [wanted._replace(name=n) for n in names if n.startswith(f"{wanted.name}.")]
+            whole = index.merged_over(*map(self.read_if_intact, drafts))
+            held = self.read_if_intact(wanted)
+            if held and held.knows(whole):
+                return
+            self.write(wanted.name, whole.merged_over(held).encode())
+        raise StoreUnavailable(f"others keep changing {wanted.name} at {self.store.location}")
 
     def _retry(self, verb: str, name: str, step: Callable[[], T]) -> T:
         answers: list[Answer] = []

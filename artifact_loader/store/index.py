@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Set
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -144,14 +144,11 @@ def read_index(source: Readable) -> Index:
 def merge_index(store: Store, pin: str, index: Index) -> None:
     """Tries once to add to a store's index. It writes nothing if there is nothing to add."""
 
-    def read(name: str) -> Index | None:
+    def merged() -> bytes | None:
+        held = None
         with suppress(Missing, IntegrityError):
-            return read_object(store, wanted_index(pin)._replace(name=name))
-        return None
-
-    def merged(drafts: Sequence[str] = ()) -> bytes | None:
-        held, whole = read(index_name(pin)), index.merged_over(*map(read, drafts))
-        return None if held and held.knows(whole) else whole.merged_over(held).encode()
+            held = read_object(store, wanted_index(pin))
+        return None if held and held.knows(index) else index.merged_over(held).encode()
 
     store.update(index_name(pin), merged)
 

@@ -300,9 +300,9 @@ class Search:
         return self.remote_by_pin.get(pin, self.remote)
 
     def _paths_in(self, store: Store, pin: str, table: Table) -> dict[str, list[str]]:
-        if getattr(store, "is_tree", False) and pin not in self._paths:
+        if store.is_tree and pin not in self._paths:
             self._paths[pin] = paths_by_hash(table)
-        return self._paths[pin] if getattr(store, "is_tree", False) else {}
+        return self._paths[pin] if store.is_tree else {}
 
 
 def installed_stores() -> list[FolderStore]:
