@@ -20,7 +20,7 @@ from kernel_meta.errors import InputError
 TEMPORARY_SUFFIX = ".partial"
 _SHARED_FOLDER = stat.S_ISGID | stat.S_IWGRP
 _MARK_BYTES = 4096
-_EDIT_PATIENCE_SECONDS = 10.0
+_EDIT_PATIENCE_SECONDS = 2.0
 
 unfinished: set[str] = set()
 """The paths to remove if a signal ends the process."""
@@ -82,14 +82,15 @@ def edit(path: str, change: Callable[[], bytes | None]) -> bool:
     """Writes what `change` makes of the file, if anything. No rival's edit is ever lost.
 
     It uses no lock, since one may fail or lie. Each editor creates its temporary file first, and
-    reads only if it then sees no other's. It removes one that stays too long, which makes the
-    rename of that editor fail.
+    reads only if it then sees no other's. It removes one that stays too long, which makes that
+    editor's rename fail and start again.
     """
     import random
 
-    folder, name = os.path.split(os.path.realpath(path))
-    os.makedirs(folder, exist_ok=True)
-    prefix, pause, first_seen = f"{name[:48]}.edit-", 0.005, dict[str, float]()
+    folder, name = os.path.split(path := os.path.realpath(path))
+    make_folders(folder)
+    prefix, first_seen = f"{name[:48]}.edit-", dict[str, float]()
+    pause, patience = 0.005, _EDIT_PATIENCE_SECONDS
     while True:
         with temporary_name(folder, prefix) as temporary, open(temporary, "xb") as file:
             rivals = {
@@ -101,12 +102,15 @@ def edit(path: str, change: Callable[[], bytes | None]) -> bool:
                 if (data := change()) is None:
                     return False
                 _keep_mode(file, path)
+                share_with_group(file.fileno(), folder)
                 file.write(data)
-                _commit(file, temporary, os.path.join(folder, name), durable=True)
-                return True
+                with suppress(FileNotFoundError):
+                    _commit(file, temporary, path, durable=True)
+                    return True
+                patience *= 2  # Otherwise two slow editors could undo each other for ever.
         for rival in rivals:
             now = time.monotonic()
-            if now - first_seen.setdefault(rival, now) > _EDIT_PATIENCE_SECONDS:
+            if now - first_seen.setdefault(rival, now) > patience:
                 with suppress(FileNotFoundError):
                     os.unlink(rival)
         time.sleep(random.SystemRandom().uniform(0, pause))

@@ -70,7 +70,7 @@ def chosen_manifests(
     if required and not paths:
         raise UsageError(f"give -m MANIFEST or --installed, or set {_VARIABLE}")
     found = [manifest for path in paths for manifest in read_manifests(path)]
-    return list({(one.text, one.stores, one.signatures): one for one in found}.values())
+    return list({(one.real_path, one.name): one for one in found}.values())
 
 
 def parse_assignments(words: Iterable[str]) -> dict[str, str]:

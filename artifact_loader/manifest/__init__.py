@@ -13,6 +13,7 @@ from contextlib import suppress
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from artifact_loader.files import begins_with
 from artifact_loader.store.layout import ROOT
 from artifact_loader.transports import is_url, locate, open_local_store, without_secrets
 from artifact_loader.transports.base import Store, StoreFailure
@@ -24,6 +25,8 @@ from kernel_meta.userfiles import as_list, parse_record, parse_toml, parse_value
 FORMAT_VERSION = 1
 SET_FORMAT_VERSION = 2
 SIGNATURE_SUFFIX = ".sig"
+SIGNATURE_FILE = "a signature", begins_with(rb"(?i)(\xef\xbb\xbf)?\s*ed25519:")
+"""The arguments by which `writing_output` knows one."""
 EXPORTED_NAME = "manifest.toml"
 """The name of the manifest in a bundle, an exported folder or a data wheel."""
 
@@ -102,7 +105,7 @@ def read_manifests(path: str | os.PathLike[str]) -> list[Manifest]:
         text = read_text(path)
         return parse_manifests(text, path, _signatures_beside(path))
     except InputError:
-        if not _is_export(path):
+        if not is_export(path):
             raise
     store, beside = open_local_store(locate(path)), EXPORTED_NAME + SIGNATURE_SUFFIX
     text = _text_in(store, EXPORTED_NAME)
@@ -179,7 +182,8 @@ def _signatures_beside(path: str) -> str:
     return "\n".join(texts)
 
 
-def _is_export(path: str) -> bool:
+def is_export(path: str) -> bool:
+    """Whether it is a bundle or an exported folder."""
     from artifact_loader.transports.bundle import is_bundle
 
     inside = (os.path.join(path, name) for name in (EXPORTED_NAME, ROOT))

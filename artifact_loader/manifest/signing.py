@@ -1,24 +1,25 @@
-"""Ed25519 signatures of manifests. Imported only to sign, or once a trusted key is set."""
+"""Ed25519 signatures of manifests. It is imported only when one is made or checked."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Container, Sequence
+from contextlib import ExitStack, suppress
 
 from artifact_loader.extras import needing
 from artifact_loader.files import writing_output
-from artifact_loader.manifest import SIGNATURE_SUFFIX, Manifest, parse_manifest, read_signatures
+from artifact_loader.manifest import SIGNATURE_FILE, SIGNATURE_SUFFIX, Manifest, parse_manifest
 from kernel_meta.errors import InputError, IntegrityError
 from kernel_meta.userfiles import read_text
 
-with needing("sign", "signing manifests or checking them against ARTIFACT_LOADER_TRUSTED_KEYS"):
-    from cryptography.exceptions import InvalidSignature
+with needing("sign", "signing, exporting a signed manifest, or ARTIFACT_LOADER_TRUSTED_KEYS"):
+    from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
     from cryptography.hazmat.primitives.asymmetric import ed25519
 
 _KEY_PREFIX = "ed25519:"
-# So that a signature which the same key made for another purpose never passes for one of ours.
+_PUBLIC_PEM = "-----BEGIN PUBLIC KEY-----[^-]*-----END PUBLIC KEY-----"
+# This keeps a signature that the same key made for another purpose from passing for one of ours.
 _CONTEXT = b"artifact-loader manifest 1\n"
 
 
@@ -29,22 +30,32 @@ def check_signature(manifest: Manifest, trusted_keys: Sequence[str]) -> str:
         if manifest.pins != {k: v for one in manifest.members for k, v in one.pins.items()}:
             raise IntegrityError(f"{manifest.path} was altered after it was signed")
         return ", ".join(dict.fromkeys(keys))
-    trusted = {_key_text(key): key for key in map(_public_key, trusted_keys)}
-    signed = list(_signatures(read_signatures(manifest)))
+    trusted = {_key_text(key) for setting in trusted_keys for key in _public_keys(setting)}
+    signed = [name for name, _ in _signatures(manifest.signatures)]
     if not signed:
         raise IntegrityError(
             f"{manifest.path} is not signed, and ARTIFACT_LOADER_TRUSTED_KEYS is set; "
             "sign it with `artifact-sync sign`"
         )
-    if trusted.keys().isdisjoint(name for name, _ in signed):
-        signers = ", ".join(name for name, _ in signed[:4])
+    if trusted.isdisjoint(signed):
+        signers = ", ".join(signed[:4])
         raise IntegrityError(f"{manifest.path} is signed by {signers}, and by no trusted key")
     # A caller may have changed the pins of a manifest after reading it.
-    if parse_manifest(manifest.text, manifest.path).pins == manifest.pins:
-        for name, signature in signed:
-            if name in trusted and _is_valid(trusted[name], signature, manifest):
-                return name
+    is_as_read = parse_manifest(manifest.text, manifest.path).pins == manifest.pins
+    if is_as_read and (valid := valid_signatures(manifest, trusted)):
+        return next(iter(valid))
     raise IntegrityError(f"{manifest.path} was altered after it was signed, or its signature was")
+
+
+def valid_signatures(manifest: Manifest, only: Container[str] | None = None) -> dict[str, str]:
+    """Returns the line of each signature that fits the text, by its key."""
+    valid = {}
+    for name, signature in _signatures(manifest.signatures):
+        if only is None or name in only:
+            with suppress(InvalidSignature):
+                _public_keys(name)[0].verify(bytes.fromhex(signature), _message(manifest))
+                valid[name] = f"{name} {signature}\n"
+    return valid
 
 
 def sign_manifest(manifest: Manifest, key_path: str) -> str:
@@ -53,21 +64,14 @@ def sign_manifest(manifest: Manifest, key_path: str) -> str:
 
     try:
         key = serialization.load_pem_private_key(read_text(key_path).encode(), password=None)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, UnsupportedAlgorithm):
         key = None
     if not isinstance(key, ed25519.Ed25519PrivateKey):
         raise InputError(f"{key_path} is not an unencrypted Ed25519 private key in PEM form")
-    signatures = {
-        name: signature
-        for name, signature in _signatures(read_signatures(manifest))
-        if _is_valid(_public_key(name), signature, manifest)
-    }
-    signer = _key_text(key.public_key())
-    signatures[signer] = key.sign(_message(manifest))
-    with writing_output(manifest.path + SIGNATURE_SUFFIX) as file:
-        file.writelines(
-            f"{name} {signatures[name].hex()}\n".encode() for name in sorted(signatures)
-        )
+    signatures, signer = valid_signatures(manifest), _key_text(key.public_key())
+    signatures[signer] = f"{signer} {key.sign(_message(manifest)).hex()}\n"
+    with writing_output(manifest.path + SIGNATURE_SUFFIX, *SIGNATURE_FILE) as file:
+        file.write("".join(sorted(signatures.values())).encode())
     return signer
 
 
@@ -76,31 +80,37 @@ def create_key(path: str) -> str:
     from cryptography.hazmat.primitives import serialization as forms
 
     key, pem = ed25519.Ed25519PrivateKey.generate(), forms.Encoding.PEM
-    try:
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    except FileExistsError:
-        raise InputError(f"{path} exists, and a key is never overwritten") from None
-    with open(descriptor, "wb") as file:
-        file.write(key.private_bytes(pem, forms.PrivateFormat.PKCS8, forms.NoEncryption()))
-    with writing_output(f"{path}.pub") as public:
-        public.write(key.public_key().public_bytes(pem, forms.PublicFormat.SubjectPublicKeyInfo))
+    private = key.private_bytes(pem, forms.PrivateFormat.PKCS8, forms.NoEncryption())
+    public = key.public_key().public_bytes(pem, forms.PublicFormat.SubjectPublicKeyInfo)
+    # Even a key that we made earlier cannot be made again.
+    with ExitStack() as undo:
+        for name, data, mode in ((path, private, 0o600), (f"{path}.pub", public, 0o666)):
+            try:
+                descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+            except FileExistsError:
+                raise InputError(f"{name} exists, and a key is never overwritten") from None
+            undo.callback(os.unlink, name)
+            with open(descriptor, "wb") as file:
+                file.write(data)
+        undo.pop_all()
     return _key_text(key.public_key())
 
 
-def _public_key(setting: str) -> ed25519.Ed25519PublicKey:
-    """From `ed25519:HEX` or the path of a PEM file."""
-    with suppress(ValueError, InputError):
+def _public_keys(setting: str) -> list[ed25519.Ed25519PublicKey]:
+    """Reads `ed25519:HEX`, or every Ed25519 public key of a PEM file."""
+    with suppress(ValueError, InputError, UnsupportedAlgorithm):
         if setting.lower().startswith(_KEY_PREFIX):
             raw = bytes.fromhex(setting[len(_KEY_PREFIX) :])
-            return ed25519.Ed25519PublicKey.from_public_bytes(raw)
+            return [ed25519.Ed25519PublicKey.from_public_bytes(raw)]
 
         from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
-        key = load_pem_public_key(read_text(os.path.expanduser(setting)).encode())
-        if isinstance(key, ed25519.Ed25519PublicKey):
-            return key
+        blocks = re.findall(_PUBLIC_PEM, read_text(os.path.expanduser(setting)))
+        keys = [load_pem_public_key(block.encode()) for block in blocks]
+        if found := [key for key in keys if isinstance(key, ed25519.Ed25519PublicKey)]:
+            return found
     raise InputError(
-        f"ARTIFACT_LOADER_TRUSTED_KEYS: {setting} is no Ed25519 public key, nor a file of one"
+        f"ARTIFACT_LOADER_TRUSTED_KEYS: {setting} is no Ed25519 public key, nor a file of some"
     )
 
 
@@ -108,17 +118,8 @@ def _key_text(key: ed25519.Ed25519PublicKey) -> str:
     return _KEY_PREFIX + key.public_bytes_raw().hex()
 
 
-def _signatures(text: str) -> Iterator[tuple[str, bytes]]:
-    for name, signature in re.findall(r"(ed25519:[0-9a-f]{64})\s+([0-9a-f]{128})", text.lower()):
-        yield name, bytes.fromhex(signature)
-
-
-def _is_valid(key: ed25519.Ed25519PublicKey, signature: bytes, manifest: Manifest) -> bool:
-    try:
-        key.verify(signature, _message(manifest))
-    except InvalidSignature:
-        return False
-    return True
+def _signatures(text: str) -> list[tuple[str, str]]:
+    return re.findall(r"(ed25519:[0-9a-f]{64})\s+([0-9a-f]{128})", text.lower())
 
 
 def _message(manifest: Manifest) -> bytes:

@@ -61,7 +61,8 @@ def write_pins(
         after = tomlkit.dumps(document).replace("\n", newline)
         return (_BOM * before.startswith(_BOM) + after).encode()
 
-    return edit(str(file), change)
+    # The first look lets a manifest that is read-only, and needs no change, pass.
+    return change() is not None and edit(str(file), change)
 
 
 def check_editable(path: str | os.PathLike[str]) -> Manifest | None:

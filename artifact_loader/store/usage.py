@@ -18,7 +18,7 @@ from kernel_meta.errors import InputError
 from kernel_meta.names import parse_digest
 
 _MISS = "#miss "
-_LINE_BYTES = 2 * limits.MIB
+_LINE_BYTES = limits.USAGE_LINE_BYTES
 _FIRST_LINES = rb"(\xef\xbb\xbf)?(\s*#[^\r\n]*)*+\s*(\Z|[\w.-]+\s+[0-9a-fA-F]{64})"
 
 

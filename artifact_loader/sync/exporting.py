@@ -2,63 +2,59 @@
 
 from __future__ import annotations
 
+import json
 import os
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from artifact_loader.files import TEMPORARY_SUFFIX, writing_output
-from artifact_loader.manifest import (
-    EXPORTED_NAME,
-    SIGNATURE_SUFFIX,
-    Manifest,
-    read_signatures,
-)
-from artifact_loader.store.layout import ROOT, blob_name
-from artifact_loader.sync.bundles import check_replaceable, file_digest, write_bundle
-from artifact_loader.sync.holdings import Holdings
+from artifact_loader.files import check_output, temporary_name
+from artifact_loader.manifest import EXPORTED_NAME, Manifest
+from artifact_loader.manifest.copies import Copy, fit_to_travel, record_name
+from artifact_loader.store.layout import blob_name
+from artifact_loader.store.mirrors import explain
+from artifact_loader.sync.audit import Holdings
+from artifact_loader.sync.bundles import check_bundle_path, file_digest, record_base, write_bundle
 from artifact_loader.sync.meter import Meter
-from artifact_loader.sync.selection import Part
+from artifact_loader.sync.selection import Part, blobs_of
 from artifact_loader.sync.sources import Sources
 from artifact_loader.sync.transfer import Transfer
 from artifact_loader.sync.wheels import write_wheel
-from artifact_loader.transports import without_secrets
 from artifact_loader.transports.folder import FolderStore
-from kernel_meta.errors import InputError
+from kernel_meta.errors import ArtifactError, InputError
 from kernel_meta.names import check_path
 
 
 class Exporter:
     """Each form holds the chosen blobs and no others."""
 
-    def __init__(self, sources: Sources, manifest: Manifest, meter: Meter | None = None) -> None:
+    def __init__(self, sources: Sources, manifests: Sequence[Manifest], meter: Meter) -> None:
         self._sources = sources
-        self._manifest = manifest
-        self._meter = meter or Meter()
+        self._manifests = list({(one.text, one.signatures): one for one in manifests}.values())
+        self._meter = meter
 
-    def bundle(self, parts: Sequence[Part], path: str, part_bytes: int | None = None) -> list[str]:
-        check_replaceable(path)
+    def bundle(
+        self, parts: Sequence[Part], base: Sequence[Part], path: str, part_bytes: int | None
+    ) -> list[str]:
         path = os.path.realpath(path) if os.path.islink(path) else path
-        with _scratch(os.path.dirname(path)) as store:
-            self._fill(parts, store)
+        check_bundle_path(path)
+        with self._filled(parts, os.path.dirname(path)) as store:
+            record_base(store, base)
             return write_bundle(Path(store.location), path, part_bytes)
 
     def wheel(self, parts: Sequence[Part], folder: str, name: str, version: str | None) -> str:
-        with _scratch(folder) as store:
-            self._fill(parts, store)
+        with self._filled(parts, folder) as store:
             return write_wheel(Path(store.location), folder, name, version)
 
     def folder(self, parts: Sequence[Part], path: str, unpacked: bool = False) -> None:
         """Adds to what is there. With `unpacked`, each blob and table is a plain file as well."""
         store = FolderStore(os.path.abspath(path))
-        if store.has(EXPORTED_NAME) and not os.path.isdir(store.path(ROOT)):
-            raise InputError(f"{path} is not an export, and its {EXPORTED_NAME} would be lost")
         self._fill(parts, store)
         if unpacked:
             # A reader hashes these, and a rerun mends one that a crash cut.
             plain = FolderStore(store.location, durable=False)
-            Holdings(store, parts, self._meter, lambda h, data: plain.write(blob_name(h), data))
+            self._unpack(parts, store, lambda sha256, data: plain.write(blob_name(sha256), data))
             for pin, table, _ in parts:
                 plain.write(blob_name(pin), self._sources.table_bytes(pin, table.name))
 
@@ -72,49 +68,74 @@ class Exporter:
         ]
         if not parts:
             raise InputError("no chosen family was imported from a tree, so none has paths")
-        tree, lacking = FolderStore(folder, durable=False), dict[str, list[str]]()
-        for part in parts:
-            for path, sha256 in part.table.files.items():
-                if sha256 in part.blobs and file_digest(tree.path(check_path(path))) != sha256:
-                    lacking.setdefault(sha256, []).append(path)
-
-        def write(sha256: str, data: bytes) -> None:
-            for path in lacking[sha256]:
-                tree.write(path, data)
-
-        wanted = [part._replace(blobs=part.blobs.intersection(lacking)) for part in parts]
-        with _scratch(folder) as store:
-            Transfer(self._sources, store, self._meter).run(wanted)
-            Holdings(store, wanted, self._meter, write)
+        tree = _Tree(folder, self._sources.cache, parts)
+        wanted = [part._replace(blobs=part.blobs.intersection(tree.lacking)) for part in parts]
+        try:
+            with _scratch(folder) as store:
+                Transfer(self._sources, store, self._meter).run(wanted)
+                self._unpack(wanted, store, tree.write)
+        finally:
+            tree.record()
         return parts
 
+    @contextmanager
+    def _filled(self, parts: Sequence[Part], folder: str) -> Iterator[FolderStore]:
+        """Yields a scratch store. An archive has no use for the record of its manifest."""
+        with _scratch(folder) as store:
+            self._fill(parts, store)
+            shutil.rmtree(os.path.dirname(store.path(record_name(store, folder))))
+            yield store
+
     def _fill(self, parts: Sequence[Part], store: FolderStore) -> None:
-        _refuse_secrets(self._manifest)
+        copy = Copy(list(map(fit_to_travel, self._manifests)), store.path(EXPORTED_NAME), store)
         Transfer(self._sources, store, self._meter, exact=True).run(parts)
-        save_manifest(self._manifest, store.path(EXPORTED_NAME))
+        copy.add()
+
+    def _unpack(
+        self, parts: Sequence[Part], store: FolderStore, take: Callable[[str, bytes], None]
+    ) -> None:
+        held = Holdings(store, parts, self._meter, take)
+        if lacking := blobs_of(parts) - held.blobs:
+            raise explain(f"{len(lacking)} blobs into their files", held.answers)
 
 
-def save_manifest(manifest: Manifest, path: str) -> None:
-    """As it is, so that its signature still holds."""
-    with writing_output(path) as file:
-        file.write(manifest.text.encode())
-    if os.path.isfile(path) and (signatures := read_signatures(manifest)):
-        with writing_output(path + SIGNATURE_SUFFIX) as file:
-            file.write(signatures.encode())
+class _Tree:
+    """A folder that a library reads. It may hold others' files, so the cache lists ours."""
 
+    def __init__(self, folder: str, cache: FolderStore, parts: Sequence[Part]) -> None:
+        self._files, self._cache = FolderStore(folder, durable=False), cache
+        self._record = record_name(cache, folder)
+        self._inodes: dict[str, int] = {}
+        with suppress(OSError, ValueError, TypeError):
+            self._inodes = dict(json.loads(Path(cache.path(self._record)).read_bytes()))
+        hashes: dict[str, str] = {}
+        for part in parts:
+            for path, sha256 in part.table.files.items():
+                if sha256 in part.blobs and hashes.setdefault(check_path(path), sha256) != sha256:
+                    raise InputError(f"{part.table.name} and another family differ at {path}")
+        self.lacking: dict[str, list[str]] = {}
+        """The paths that each blob is yet to be written to."""
+        for path, sha256 in hashes.items():
+            if file_digest(file := self._files.path(path)) != sha256:
+                is_ours = os.path.exists(file) and os.stat(file).st_ino == self._inodes.get(path)
+                if not is_ours:
+                    check_output(file, "a file", lambda _: False)
+                self.lacking.setdefault(sha256, []).append(path)
 
-def _refuse_secrets(manifest: Manifest) -> None:
-    for store in manifest.stores:
-        if without_secrets(store) != store:
-            raise InputError(
-                f"{manifest.path} holds credentials for {without_secrets(store)}, which an export "
-                "would carry along; give them in ARTIFACT_LOADER_TOKENS or netrc instead"
-            )
+    def write(self, sha256: str, data: bytes) -> None:
+        for path in self.lacking[sha256]:
+            self._files.write(path, data)
+            self._inodes[path] = os.stat(self._files.path(path)).st_ino
+
+    def record(self) -> None:
+        """Without the record a later export refuses more, so a cache that fails is no error."""
+        with suppress(ArtifactError):
+            self._cache.write(self._record, json.dumps(self._inodes.copy()).encode())
 
 
 @contextmanager
 def _scratch(folder: str) -> Iterator[FolderStore]:
-    """Beside the output, since /tmp is often small and a rename cannot leave a filesystem."""
-    os.makedirs(folder or ".", exist_ok=True)
-    with tempfile.TemporaryDirectory(TEMPORARY_SUFFIX, ".", folder or ".") as scratch:
-        yield FolderStore(os.path.abspath(os.path.join(scratch, "store")), durable=False)
+    """It lies beside the output, since /tmp is often small and a rename cannot leave a disk."""
+    with temporary_name(os.path.abspath(folder)) as scratch:
+        os.makedirs(scratch)
+        yield FolderStore(os.path.join(scratch, "store"), durable=False)

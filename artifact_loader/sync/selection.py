@@ -57,13 +57,14 @@ def select(families: Sequence[Pinned], filters: Filters, strict: bool = True) ->
     return parts
 
 
-def without_older(parts: Sequence[Part], older: Iterable[Pinned], filters: Filters) -> list[Part]:
-    """Less what the same filters choose from an older release."""
-    held: set[str] = set()
+def chosen_before(older: Iterable[Pinned], filters: Filters) -> set[str]:
+    """What the same filters chose from an older release. A usage log is of one release alone."""
+    filters = filters._replace(used=None if filters.used is None else {})
+    chosen: set[str] = set()
     for family in older:
         with suppress(InputError, RequestError):  # The filters use a column that it lacked.
-            held |= chosen_blobs(family.table, filters)
-    return [part._replace(blobs=part.blobs - held) for part in parts]
+            chosen |= chosen_blobs(family.table, filters)
+    return chosen
 
 
 def by_device(parts: Sequence[Part], devices: Sequence[Device]) -> dict[str, list[Part]]:
@@ -96,8 +97,12 @@ def chosen_blobs(table: Table, filters: Filters) -> frozenset[str]:
             passing |= _files_for(table, filters.devices, resolver.everything & ~rows)
         chosen &= passing
     if filters.requirements is not None or filters.used is not None:
-        required = (n for n in _required_rows(resolver, filters) if rows >> n & 1)
-        chosen &= _hashes(table, required) | (filters.used or {}).get(table.name, set())
+        required = _required_rows(resolver, filters)
+        needed = _hashes(table, (number for number in required if rows >> number & 1))
+        if needed:  # A library uses none of its kernels without its lists and headers.
+            neutral = {blob.sha256 for blob in table.blobs if not blob.arch}
+            needed |= neutral and neutral - _hashes(table, range(len(table)))
+        chosen &= needed | _with_other_builds(table, (filters.used or {}).get(table.name, set()))
     return frozenset(chosen)
 
 
@@ -122,6 +127,16 @@ def _hashes(table: Table, rows: Iterable[int]) -> set[str]:
     return {kernel.sha256 for number in rows for kernel in table.kernels(number)}
 
 
+def _with_other_builds(table: Table, used: set[str]) -> set[str]:
+    """Adds each variant's builds from other toolkits, one of which another driver would pick."""
+    if not used or len(table.fields["min_driver"].values) < 2:
+        return used
+    fields = [table.fields[name].codes() for name in ("arch", "guard", *table.columns)]
+    variants = list(zip(*fields, strict=True))
+    ran = {one for n, one in enumerate(variants) if not used.isdisjoint(_hashes(table, [n]))}
+    return used | _hashes(table, (n for n, one in enumerate(variants) if one in ran))
+
+
 def _rows_with(resolver: Resolver, name: str, values: Sequence[str]) -> RowSet:
     if name not in _names(resolver.table):
         return 0
@@ -135,6 +150,8 @@ def _required_rows(resolver: Resolver, filters: Filters) -> list[int]:
 
     from kernel_meta.analysis.presence import selected_rows
 
+    # A requirement names the oldest driver, and a newer one may pick another build.
+    own = [one._replace(min_driver=None) for one in own]
     return selected_rows(own, lambda _: resolver).get(name, [])
 
 

@@ -9,9 +9,9 @@ import re
 import zipfile
 from pathlib import Path
 
-from artifact_loader.files import replacing
+from artifact_loader.files import begins_with, writing_output
+from artifact_loader.store.layout import DATA_FOLDER
 from artifact_loader.sync.bundles import add_folder
-from artifact_loader.transports.wheels import DATA_FOLDER
 from kernel_meta.errors import InputError
 
 _TAG = "py3-none-any"
@@ -41,7 +41,11 @@ def write_wheel(store: Path, folder: str, name: str, version: str | None) -> str
     record += [_record(path, text.encode()) for path, text in texts.items()]
     texts[f"{info}/RECORD"] = "".join(record) + f"{info}/RECORD,,\n"
     wheel = os.path.join(folder, f"{name}-{version}-{_TAG}.whl")
-    with replacing(wheel) as file, zipfile.ZipFile(file, "w") as archive:
+    is_ours = begins_with(rb"PK\x03\x04.{26}" + data.encode())
+    with (
+        writing_output(wheel, "a data wheel", is_ours) as file,
+        zipfile.ZipFile(file, "w") as archive,
+    ):
         add_folder(archive, store, data)
         for path, text in texts.items():
             member = zipfile.ZipInfo(path)

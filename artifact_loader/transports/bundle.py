@@ -1,38 +1,46 @@
-"""A bundle as a store, read in place: a ZIP file with nothing compressed, whole or in parts."""
+"""A bundle as a store, read in place: a ZIP file with nothing compressed, whole or in parts.
+
+A bundle may be exported again while jobs read it. A store then shows the new one, and beneath it
+the one that it first opened.
+"""
 
 from __future__ import annotations
 
 import bisect
+import errno
 import io
 import os
 import re
 import struct
+import weakref
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from artifact_loader.transports.base import Missing, Readable, Store, StoreFailure
+from artifact_loader.transports.base import Missing, Readable, Store, StoreFailure, Transient
+from kernel_meta import limits
 from kernel_meta.caching import cached_property
 from kernel_meta.errors import FormatError, IntegrityError
 
 FORMAT_VERSION = 1
 SEAL_START = b"artifact-loader bundle %d sha256 " % FORMAT_VERSION
 """The ZIP's comment is this, then the hash of every byte before the comment's last 64."""
-MOST_PARTS = 9999
 
 _ZIP_MAGIC = b"PK\3\4"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _PART_SUFFIX = r"\.\d{4}$"
 _PART_LINE = r"([0-9a-fA-F]{64}) [ *][^/\r\n]*(\.\d{4})"
-_LONGEST_PART_LINE = 512
+_PART_LINE_CHARS = 512
+# A process may often have only 1,024 descriptors.
+_MAX_OPEN_PARTS = 32
 
 
 class BundleFile(NamedTuple):
     path: str
     sha256: str = ""
-    """Of a part, as the list of parts gives it."""
+    """A part's hash, as the list of parts gives it."""
 
 
 class BundleStore(Store):
@@ -41,25 +49,90 @@ class BundleStore(Store):
     def __init__(self, path: str) -> None:
         """`path` is the bundle, the list of its parts, or any one of them."""
         stem = re.sub(_PART_SUFFIX, "", path)
-        self.location = stem if stem != path and _listed_parts(stem) else path
+        self.location = stem if stem != path and listed_parts(stem) else path
+        self._first: Archive | None = None
+        self._latest: Archive | None = None
+        with suppress(StoreFailure):
+            self.archive()
 
-    @cached_property
-    def files(self) -> list[BundleFile]:
-        return _listed_parts(self.location) or [BundleFile(self.location)]
+    def archive(self) -> Archive:
+        """The bundle that has the name at this moment."""
+        with _as_store_failure(self.location):
+            if not (self._latest and self._latest.is_current()):
+                self._latest = Archive(self.location)
+                self._first = self._first or self._latest
+            return self._latest
+
+    def open(self, name: str) -> AbstractContextManager[Readable]:
+        return self._holder(name).open(name)
+
+    def has(self, name: str) -> bool:
+        return any(name in archive.members for archive in self._readable())
+
+    def size(self, name: str) -> int:
+        return self._holder(name).members[name].file_size
+
+    def names(self, folder: str) -> list[str]:
+        found = {name for archive in self._readable() for name in archive.members}
+        return sorted(name for name in found if name.startswith(f"{folder}/"))
+
+    def _holder(self, name: str) -> Archive:
+        for archive in self._readable():
+            if name in archive.members:
+                return archive
+        if name in (archive := self.archive()).members:  # This raises the cause, if there is one.
+            return archive
+        raise Missing("not in the bundle")
+
+    def _readable(self) -> Iterator[Archive]:
+        latest = None
+        with suppress(StoreFailure, IntegrityError):
+            if (latest := self.archive()).members:
+                yield latest
+        with suppress(StoreFailure, IntegrityError):
+            if (first := self._first) and first is not latest and first.is_intact():
+                yield from [first] if first.members else []
+
+
+class Archive:
+    """One export of a bundle. It keeps its files open, so that it outlasts their replacement."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self._own_stamp = path, _stamp(path)
+        self._paths = [part.path for part in listed_parts(path)] or [path]
+        self._descriptors: list[int] = []
+        for part in self._paths if len(self._paths) <= _MAX_OPEN_PARTS else ():
+            self._descriptors.append(os.open(part, os.O_RDONLY | os.O_NONBLOCK))
+            weakref.finalize(self, os.close, self._descriptors[-1]).atexit = False
+        self._stamps = list(map(_stamp, self._descriptors or self._paths))
+        self._starts = list(accumulate((stamp[0] for stamp in self._stamps), initial=0))
+
+    def is_current(self) -> bool:
+        parts = map(_stamp, self._paths[: len(self._descriptors)])
+        return _stamp(self._path) == self._own_stamp and all(
+            now == then for now, then in zip(parts, self._stamps, strict=False)
+        )
+
+    def is_intact(self) -> bool:
+        """Whether its files are still open, and nothing has been written over them."""
+        try:
+            return list(map(_stamp, self._descriptors)) == self._stamps
+        except OSError:
+            return False
 
     @cached_property
     def members(self) -> dict[str, zipfile.ZipInfo]:
         try:
-            with self.whole() as file, zipfile.ZipFile(file) as archive:
+            with self.reading() as file, zipfile.ZipFile(file) as archive:
                 listed, seal = archive.infolist(), archive.comment
         except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
-            is_part = re.search(_PART_SUFFIX, self.location)
+            is_part = re.search(_PART_SUFFIX, self._path)
             cause = "the list of its parts is not beside it" if is_part else error
             raise IntegrityError(f"corrupt: it is cut short or is no bundle ({cause})") from None
         if not seal.startswith(SEAL_START):
             if version := re.match(rb"artifact-loader bundle (\d{1,9}) ", seal):
                 raise FormatError(
-                    f"{self.location} is in format {int(version[1])}, and this release reads "
+                    f"{self._path} is in format {int(version[1])}, and this release reads "
                     f"format {FORMAT_VERSION}; upgrade artifact-loader"
                 )
             raise IntegrityError("corrupt: it is a ZIP file, but not as `export` wrote it")
@@ -69,86 +142,82 @@ class BundleStore(Store):
         return members
 
     @contextmanager
-    def whole(self) -> Iterator[io.BufferedReader[Any]]:
-        with self._reading(0, None) as file:
-            yield file
-
-    @contextmanager
     def open(self, name: str) -> Iterator[Readable]:
-        member = self._member(name)
-        with self._reading(member.header_offset, _LOCAL_HEADER.size) as file:
+        member = self.members[name]
+        with self.reading(member.header_offset, _LOCAL_HEADER.size) as file:
             header = file.read().ljust(_LOCAL_HEADER.size)
         magic, *lengths = _LOCAL_HEADER.unpack(header)
         if magic != _ZIP_MAGIC or member.compress_type != zipfile.ZIP_STORED:
             raise IntegrityError("corrupt: its ZIP header is damaged")
-        # Not ZipFile.open, whose readers share one file position among threads and forks.
+        # The readers of ZipFile.open would share one file position among threads and forks.
         start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
-        with self._reading(start, member.file_size) as file:
+        with self.reading(start, member.file_size) as file:
             yield file
 
-    def has(self, name: str) -> bool:
-        return name in self._readable_members()
-
-    def size(self, name: str) -> int:
-        return self._member(name).file_size
-
-    def names(self, folder: str) -> list[str]:
-        return sorted(name for name in self._readable_members() if name.startswith(f"{folder}/"))
-
-    def _member(self, name: str) -> zipfile.ZipInfo:
-        if name not in self.members:
-            raise Missing("not in the bundle")
-        return self.members[name]
-
-    def _readable_members(self) -> dict[str, zipfile.ZipInfo]:
-        try:
-            return self.members
-        except (StoreFailure, IntegrityError):  # Opening any name gives the cause.
-            return {}
-
-    @cached_property
-    def _starts(self) -> list[int]:
-        return list(accumulate((os.path.getsize(file.path) for file in self.files), initial=0))
-
     @contextmanager
-    def _reading(self, start: int, size: int | None) -> Iterator[io.BufferedReader[Any]]:
-        try:
-            left = max(self._starts[-1] - start, 0) if start >= 0 else 0
-            size = left if size is None else min(size, left)
-            with io.BufferedReader(_Span(self.files, self._starts, start, size)) as file:
-                yield file
-        except OSError as error:
-            raise StoreFailure(f"{error.filename or self.location}: {error.strerror}") from error
+    def reading(self, start: int = 0, size: int | None = None) -> Iterator[io.BufferedReader[Any]]:
+        """A range of the bytes that its files make when they are joined."""
+        left = max(self._starts[-1] - start, 0) if start >= 0 else 0
+        span = _Span(self, start, left if size is None else min(size, left))
+        with _as_store_failure(self._path), io.BufferedReader(span) as file:
+            yield file
+
+    def read_into(self, buffer: memoryview, offset: int) -> int:
+        number = bisect.bisect_right(self._starts, offset) - 1
+        offset -= self._starts[number]
+        if self._descriptors:
+            return os.preadv(self._descriptors[number], [buffer], offset)
+        with open(self._paths[number], "rb", buffering=0) as file:
+            if _stamp(file.fileno()) != self._stamps[number]:
+                self._own_stamp = ()
+                raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+            return os.preadv(file.fileno(), [buffer], offset)
 
 
 def is_bundle(path: str) -> bool:
-    """By its first bytes, or its name if it is a later part."""
+    """Whether it is meant as one, by its first bytes or as a part. It may yet be another ZIP."""
     if not os.path.isfile(path):
         return False
     with suppress(OSError), open(path, "rb") as file:
-        return file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC or bool(BundleStore(path).files[0].sha256)
+        is_zip = file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
+        return is_zip or bool(listed_parts(path) or listed_parts(re.sub(_PART_SUFFIX, "", path)))
     return False
 
 
-def _listed_parts(path: str) -> list[BundleFile]:
+def listed_parts(path: str) -> list[BundleFile]:
     """Empty unless `path` is a list of parts. They are found beside it, under its present name."""
+    if not os.path.isfile(path):
+        return []
     try:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
-            first = file.readline(_LONGEST_PART_LINE)
+            first = file.readline(_PART_LINE_CHARS)
             if not re.match(_PART_LINE, first):
                 return []
-            lines = (first + file.read(MOST_PARTS * _LONGEST_PART_LINE)).split("\n")
+            lines = (first + file.read(limits.BUNDLE_PARTS * _PART_LINE_CHARS)).split("\n")
     except OSError:
         return []
     matches = (re.fullmatch(_PART_LINE, line.strip()) for line in lines)
     return [BundleFile(path + match[2], match[1].lower()) for match in matches if match]
 
 
-class _Span(io.RawIOBase):
-    """A range of the bytes that some files make when they are joined."""
+def _stamp(file: str | int) -> tuple[int, ...]:
+    status = os.stat(file)
+    return status.st_size, status.st_mtime_ns, status.st_ino
 
-    def __init__(self, files: list[BundleFile], starts: list[int], start: int, size: int) -> None:
-        self._files, self._starts, self._start, self._size = files, starts, start, size
+
+@contextmanager
+def _as_store_failure(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        # NFS drops a file that another node replaced. The next try opens the new one.
+        kind = Transient if error.errno == errno.ESTALE else StoreFailure
+        raise kind(f"{error.filename or path}: {error.strerror}") from error
+
+
+class _Span(io.RawIOBase):
+    def __init__(self, archive: Archive, start: int, size: int) -> None:
+        self._archive, self._start, self._size = archive, start, size
         self._position = 0
 
     def readable(self) -> bool:
@@ -164,10 +233,7 @@ class _Span(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._size:
             return 0
-        at = self._start + self._position
-        number = bisect.bisect_right(self._starts, at) - 1
-        with open(self._files[number].path, "rb", buffering=0) as file:
-            file.seek(at - self._starts[number])
-            count = file.readinto(memoryview(buffer)[: self._size - self._position])
+        room = memoryview(buffer)[: self._size - self._position]
+        count = self._archive.read_into(room, self._start + self._position)
         self._position += count
         return count

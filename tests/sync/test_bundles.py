@@ -10,7 +10,8 @@ import pytest
 
 from artifact_loader import ArtifactError, Registry, StoreUnavailable
 from artifact_loader.settings import read_settings
-from artifact_loader.sync.bundles import import_bundle
+from artifact_loader.sync.bundles import import_exports, verify_bundles
+from artifact_loader.sync.meter import Meter
 from artifact_loader.transports.bundle import SEAL_START, BundleStore
 from tests.support.fuzz import mutations
 from tests.support.syncing import all_read_right, blobs_in, entries, flip, objects, snapshot
@@ -31,6 +32,10 @@ def rewrite(path, change, seal=SEAL_START):
         for name, data in members.items():
             archive.writestr(name, data)
     Path(path).write_bytes(sealed(Path(path).read_bytes()))
+
+
+def import_bundle(path):
+    import_exports(verify_bundles([path], read_settings(), Meter()), read_settings(), Meter())
 
 
 def first(members, kind):
@@ -182,11 +187,11 @@ def test_any_damage_gives_a_typed_error_or_right_bytes(manifest, sync, cache_fol
         shutil.rmtree(cache_folder, ignore_errors=True)
         if damaged != intact:
             with pytest.raises(ArtifactError):
-                import_bundle("b", read_settings())
+                import_bundle("b")
             assert not cache_folder.exists()
         Path("b").write_bytes(sealed(damaged))
         try:
-            import_bundle("b", read_settings())
+            import_bundle("b")
         except ArtifactError:
             assert not cache_folder.exists()
         try:
@@ -208,9 +213,10 @@ def test_since_carries_only_what_is_new(manifest, sync, air_gap, monkeypatch, fi
     if in_place:
         monkeypatch.setenv("ARTIFACT_LOADER_STORES", "new,old")
     else:
-        assert "lacks" in sync("import", "new").err
+        assert "lacks" in sync("import", "new", code=1).err
         sync("verify", "-m", "newer.toml", *filters, code=1)
         sync("import", "old")
+        sync("import", "new")
     sync("verify", "-m", "newer.toml", *filters)
     found = Registry("newer.toml")["fmha"].select("sm_90", causal=True)
     assert all(entry.is_local for entry in found) and all_read_right(found)

@@ -1,41 +1,55 @@
-"""Verify a bundle and take it into the cache. A damaged one leaves the cache as it was."""
+"""Verify bundles and take them into the cache. If one is damaged, the cache stays as it was."""
 
 from __future__ import annotations
 
 import argparse
 import os
+from collections.abc import Sequence
 
 from artifact_loader.cli import selecting
 from artifact_loader.cli.output import note, report
 from artifact_loader.cli.progress import showing_progress
+from artifact_loader.manifest import Manifest
+from artifact_loader.manifest.copies import Copy, by_file_name
 from artifact_loader.settings import read_settings
-from artifact_loader.sync.bundles import import_bundle
-from artifact_loader.sync.exporting import save_manifest
-from artifact_loader.transports.bundle import BundleStore
+from artifact_loader.store.cache import Cache
+from artifact_loader.sync.bundles import import_exports, verify_bundles
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("bundles", nargs="+", metavar="BUNDLE", help="or any of its parts")
     parser.add_argument(
-        "--save-manifest", metavar="FILE", help="write the last one's manifest and signature here"
+        "--save-manifest",
+        metavar="FILE",
+        help="write the last one's manifests and signatures here; a folder gets a file for each",
     )
 
 
 def run(args: argparse.Namespace) -> int:
     settings, bundles, lines = read_settings(), [], []
-    for path in dict.fromkeys(BundleStore(path).location for path in args.bundles):
-        with showing_progress() as meter:
-            imported = import_bundle(path, settings, meter)
-        families = selecting.summarize(imported.parts)
-        for family, (_, table, _) in zip(families, imported.parts, strict=True):
-            family["lacking"] = sum(blob.sha256 not in imported.cached for blob in table.blobs)
+    with showing_progress() as meter:
+        exports = verify_bundles(args.bundles, settings, meter)
+        copies = _copies(exports[-1].manifests, args.save_manifest, Cache(settings))
+        moves, cached = import_exports(exports, settings, meter)
+    for copy in copies:
+        copy.write()
+    for export, moved in zip(exports, moves, strict=True):
+        families = selecting.summarize(export.parts)
+        for family, (_, table, _) in zip(families, export.parts, strict=True):
+            family["lacking"] = sum(blob.sha256 not in cached for blob in table.blobs)
             if family["lacking"]:
                 note(f"the cache lacks {family['lacking']} other blobs of {table.name}")
-        bundles.append({"bundle": path, "families": families} | imported.moved._asdict())
-        lines.append(
-            selecting.describe(families, selecting.describe_move(imported.moved, "copied"))
-        )
-    if args.save_manifest:
-        save_manifest(imported.manifest, os.path.abspath(args.save_manifest))
+        location = export.store.location
+        bundles.append({"bundle": location, "families": families} | moved._asdict())
+        lines.append(selecting.describe(families, selecting.describe_move(moved, "copied")))
     report(args, {"cache": settings.cache, "bundles": bundles}, "\n".join(lines))
     return 0
+
+
+def _copies(manifests: Sequence[Manifest], path: str | None, cache: Cache) -> list[Copy]:
+    if not path:
+        return []
+    if path.endswith("/") or os.path.isdir(path):
+        named = by_file_name(manifests).items()
+        return [Copy([one], os.path.join(path, name), cache) for name, one in named]
+    return [Copy(manifests, path, cache)]

@@ -1,5 +1,0 @@
-"""Moved."""
-
-from artifact_loader.store.index import Inventory
-
-__all__ = ["Inventory"]

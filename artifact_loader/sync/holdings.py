@@ -1,5 +1,0 @@
-"""Moved."""
-
-from artifact_loader.sync.audit import Holdings
-
-__all__ = ["Holdings"]

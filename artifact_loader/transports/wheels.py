@@ -1,3 +1,0 @@
-"""Moved."""
-
-DATA_FOLDER = "artifact_loader_data"
