@@ -106,12 +106,10 @@ class BucketStore(Store):
             found = obstore.head(self._bucket, name)
             marks = {"e_tag": found["e_tag"], "version": found["version"]}
             condition = {key: mark for key, mark in marks.items() if mark}
-        with suppress(NoConditionalWrites):
-            if condition:
-                if data := change():
-                    self.write(name, data, condition)
-                return
-        super().update(name, change)
+        if not condition:
+            raise NoConditionalWrites("the server gives its objects no ETag")
+        if data := change():
+            self.write(name, data, condition)
 
 
 connect = BucketStore

@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -23,6 +23,7 @@ from artifact_loader.settings import Settings
 from artifact_loader.transports.base import (
     Listed,
     Missing,
+    NoConditionalWrites,
     Readable,
     Store,
     StoreFailure,
@@ -114,6 +115,9 @@ class OciStore(Store):
             "annotations": {_CREATED: datetime.now(UTC).isoformat(timespec="seconds")},
         }
         self._put_manifest(name, manifest)
+
+    def update(self, name: str, change: Callable[[], bytes | None]) -> None:
+        raise NoConditionalWrites("a registry has no conditional write")
 
     def delete(self, name: str) -> None:
         # Deleting a manifest takes all of its tags, so this tag first gets one of its own.

@@ -20,10 +20,10 @@ from artifact_loader.manifest import read_manifest
 from artifact_loader.publish.publisher import publish
 from artifact_loader.settings import read_settings
 from artifact_loader.store.destination import open_destination
-from artifact_loader.store.index import BlockRef, Index
-from artifact_loader.store.indexes import wanted_index
+from artifact_loader.store.index import BlockRef, Index, wanted_index
 from artifact_loader.transports import open_store
 from artifact_loader.transports.base import Missing, Transient, Unreachable
+from artifact_loader.transports.oci import OciStore
 from artifact_loader.transports.remote import RemoteStore
 from tests.support import real_servers
 from tests.support import server as faults
@@ -93,7 +93,6 @@ def test_two_publishers_at_once_lose_nothing(store, sync, monkeypatch):
         assert len(sync("verify", "-m", manifest, "--store", store, "--json").data["families"]) == 2
 
 
-@pytest.mark.parametrize("store", ["folder", "bucket"], indirect=True)
 def test_rival_writers_of_one_index_keep_each_others_blocks(store):
     destination, pin = open_destination(store, read_settings()), "0" * 64
     blocks = [BlockRef(str(number) * 64, 1, (number,)) for number in range(4)]
@@ -106,6 +105,22 @@ def test_rival_writers_of_one_index_keep_each_others_blocks(store):
     with ThreadPoolExecutor(len(blocks)) as pool:
         list(pool.map(add, blocks))
     assert sorted(destination.read_if_intact(wanted_index(pin)).blocks) == blocks
+
+
+def test_a_slow_writer_restores_the_index_that_it_replaced(docker_registry, monkeypatch):
+    store, pin = f"oci+http://{docker_registry.host}/{next(NAMES)}", "0" * 64
+    slow, quick = (open_destination(store, read_settings()) for _ in range(2))
+    blocks = [BlockRef(str(number) * 64, 1, (number,)) for number in range(2)]
+    write, rivals = OciStore.write, [blocks[1]]
+
+    def overtaken(self, name, data):
+        if name.endswith(pin) and rivals:
+            quick.merge_index(pin, Index("f", [rivals.pop()]))
+        write(self, name, data)
+
+    monkeypatch.setattr(OciStore, "write", overtaken)
+    slow.merge_index(pin, Index("f", blocks[:1]))
+    assert not rivals and sorted(quick.read_if_intact(wanted_index(pin)).blocks) == blocks
 
 
 def test_listing_and_deleting(store):
