@@ -81,19 +81,20 @@ class Arguments final : public PythonHost {
       call.finish();  // It names a missing argument, if there is one.
       fail("no tensor was passed, so there is no GPU to run on");
     }
-    if (torch_) inspect_torch_tensors();
   }
 
   // Tells autograd what the kernels write. It refuses a write that it could not follow.
   void after_checks() override try {
     if (!torch_) return;
     const uint64_t outputs = first_->torch ? allocated_ : 0;
-    if (tracked_) {
+    if (needs_gradient_ || torch_->in_forward_mode()) {
       static LazyImport mark_written("artifact_loader.runtime.autograd", "mark_written");
       mark_written.get()(signature_.family, tuple_of(torch_mask_),
                          tuple_of((torch_mask_ & written_) | outputs));
-    } else if (torch_mask_ & written_) {
-      torch_->increment_versions(tuple_of(torch_mask_ & written_));
+      return;
+    }
+    for (uint64_t left = torch_mask_ & written_; left; left &= left - 1) {
+      torch_->bump_version(objects_[__builtin_ctzll(left)]);
     }
   } catch (const nb::python_error& error) {
     fail_from(error, "autograd cannot follow this call; make it under torch.no_grad()");
@@ -214,25 +215,13 @@ class Arguments final : public PythonHost {
     if (producer->torch) {
       torch_ = &*producer->torch;
       torch_mask_ |= bit(index);
-      intercepted_ |= producer->intercepts;
+      // Lazy conjugation means something only for complex dtypes, which were refused above.
+      if (torch_->is_negated(object))
+        fail(spec.name, " is a lazily negated view; pass its resolve_neg()");
+      needs_gradient_ |= torch_->may_need_gradient(object);
     }
   } catch (const nb::python_error& error) {
     fail_from(error, signature_.tensors[index].name, " cannot be read as a tensor");
-  }
-
-  // Lazy conjugation needs no check: it means something only for complex dtypes, which are refused.
-  void inspect_torch_tensors() {
-    const Torch::Unobserved unobserved(*torch_, intercepted_);
-    bool requires_grad = false;
-    for (uint64_t left = torch_mask_; left; left &= left - 1) {
-      const int at = __builtin_ctzll(left);
-      const Torch::Flags flags = torch_->flags_of(objects_[at]);
-      if (flags.negated) {
-        fail(signature_.tensors[at].name, " is a lazily negated view; pass its resolve_neg()");
-      }
-      requires_grad |= flags.requires_grad;
-    }
-    tracked_ = torch_->tracks(requires_grad);
   }
 
   static uint64_t bit(size_t tensor) { return uint64_t{1} << tensor; }
@@ -254,7 +243,8 @@ class Arguments final : public PythonHost {
     if (!producer.api || foreign) {
       const char* method = foreign ? "share" : "borrow";
       tensor = tensor_in(keep(producer.framework.attr(method)(object, stream_number())), flags);
-    } else if (producer.api->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
+    } else if (!(producer.torch && producer.torch->view(object, tensor)) &&
+               producer.api->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
       throw nb::python_error();
     }
     return flags;
@@ -316,7 +306,7 @@ class Arguments final : public PythonHost {
   const Torch* torch_ = nullptr;  // It is null unless a torch tensor was passed.
   // These have a bit for each tensor. An unordered one's framework does not know the call's stream.
   uint64_t passed_ = 0, allocated_ = 0, written_ = 0, unordered_ = 0, torch_mask_ = 0;
-  bool foreign_stream_ = false, intercepted_ = false, tracked_ = false;
+  bool foreign_stream_ = false, needs_gradient_ = false;
 };
 
 }  // namespace artifact_loader::python

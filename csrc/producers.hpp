@@ -15,7 +15,6 @@ struct Producer {
   nb::object empty;                // Its method, looked up once.
   bool has_streams;  // It reuses freed memory only after the work on its current stream.
   std::optional<Torch> torch;
-  bool intercepts = false;  // It is a torch subclass with a __torch_function__.
 };
 
 inline const dlpack::ExchangeApi* exchange_api_of(nb::handle type) {
@@ -47,8 +46,8 @@ inline const Producer* producer_of(nb::handle object) {
                     api || nb::cast<bool>(framework.attr("has_streams")),
                     std::nullopt};
   if (nb::isinstance(framework, imported("artifact_loader.runtime.frameworks", "Torch"))) {
-    producer.intercepts = nb::cast<bool>(framework.attr("inspect_type")(type));
-    producer.torch.emplace(framework);
+    framework.attr("check_type")(type);
+    producer.torch.emplace(type);
   }
   return &producers.emplace_back(std::move(producer));
 }

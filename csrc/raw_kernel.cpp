@@ -114,7 +114,9 @@ class RawKernel {
                             std::string& bytes) const {
     if (!function.params) fail("the sizes of the parameters of ", symbol(), " are not known");
     const std::vector<size_t>& wanted = *function.params;
+    const size_t total = std::accumulate(wanted.begin(), wanted.end(), size_t{0});
     std::vector<size_t> given;
+    given.reserve(params.size());
     for (nb::handle param : params) {
       Py_buffer view;
       if (PyObject_GetBuffer(param.ptr(), &view, PyBUF_SIMPLE) != 0) {
@@ -125,12 +127,12 @@ class RawKernel {
       bytes.append(static_cast<const char*>(view.buf), view.len);
       given.push_back(view.len);
     }
-    const size_t total = std::accumulate(wanted.begin(), wanted.end(), size_t{0});
     if (given != wanted && (given.size() != 1 || given[0] != total)) {
       fail(symbol(), " takes parameters of ", LoadedKernels::sizes_text(wanted),
            " bytes, but was given ", LoadedKernels::sizes_text(given));
     }
     std::vector<void*> pointers;
+    pointers.reserve(wanted.size());
     char* next = bytes.data();
     for (size_t size : wanted) pointers.push_back(std::exchange(next, next + size));
     return pointers;

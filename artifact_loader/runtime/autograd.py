@@ -50,6 +50,11 @@ def refused_gradients(ctx: Any, refusal: Any) -> tuple[Any, ...]:
     )
 
 
+def samples() -> list[tuple[Any, int]]:
+    """Two tensors with the addresses of their C++ objects, from which the runner finds others'."""
+    return [(tensor, tensor._cdata) for tensor in (torch.Tensor(), torch.Tensor())]
+
+
 def _is_tracked(tensor: Any) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True

@@ -72,22 +72,12 @@ class Torch(Framework):
     def current_stream(self, device: int) -> int:
         return int(self._torch.cuda.current_stream(device).cuda_stream)
 
-    def inspect_type(self, kind: Any) -> bool:
-        """Returns whether it has a `__torch_function__`. Refuses one that redefines its data."""
-        plain = self._torch.Tensor
-        if kind.__torch_dispatch__ is not plain.__torch_dispatch__:
+    def check_type(self, kind: Any) -> None:
+        if kind.__torch_dispatch__ is not self._torch.Tensor.__torch_dispatch__:
             raise LaunchError(
                 f"a {kind.__name__} defines __torch_dispatch__, so its memory may not hold its "
                 "values; pass the plain tensor inside it, such as a DTensor's to_local()"
             )
-        disabled = self._torch.nn.Parameter.__torch_function__
-        return kind is not plain and kind.__torch_function__ is not disabled
-
-    def version_incrementer(self) -> Callable[[tuple[Any, ...]], object]:
-        increment = self._torch._C._increment_version
-        if self._torch.__version__ >= (2, 5):
-            return increment  # type: ignore[no-any-return]
-        return lambda tensors: [increment(one) for one in tensors if not one.is_inference()]
 
     def delay_reuse(self, tensor: Any, handle: int, stream: Any, capturing: bool) -> bool:
         if capturing:
