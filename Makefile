@@ -33,7 +33,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml $(NATIVE) | $(BIN)/python
-	$(PIP) --editable .
+	$(PIP) --editable '.[publish]'
 	touch $@
 
 # torch comes first and alone: its CUDA builds ask for other compilers than our pins were made with.

@@ -18,6 +18,7 @@ from typing import Any
 
 from artifact_loader.build.compiling import Builder, Built
 from artifact_loader.build.spec import BuildJob, CudaBuild
+from artifact_loader.extras import needing
 from artifact_loader.store.verify import sha256_of
 from kernel_meta.arch import parse_target
 from kernel_meta.errors import BuildError, InputError
@@ -43,10 +44,12 @@ _ADVICE = {
 class NvrtcBuilder(Builder):
     def __init__(self) -> None:
         self._read = functools.cache(read_text)
+        self._require_nvrtc = functools.cache(_require_nvrtc)
 
     def request(self, job: BuildJob[CudaBuild]) -> Json:
         source = job.folder / job.fill(job.build.cuda)
         text, options = self._read(source), _options(job)
+        self._require_nvrtc()
         folder = os.path.realpath(source.parent)
         # Line information holds absolute paths, and this one is the same everywhere.
         here = "/proc/self/cwd" if _LINE_OPTIONS & set(map(str.strip, options)) else ""
@@ -100,6 +103,20 @@ def _options(job: BuildJob[CudaBuild]) -> list[str]:
             raise InputError(f"{job.where}: {name}={value!r} cannot be a macro; use a plain word")
         macros.append(f"-DCOLUMN_{name.upper()}={value if isinstance(value, str) else int(value)}")
     return [f"-arch={job.arch}", *macros, *given]
+
+
+def _require_nvrtc() -> None:
+    """Raises InputError unless NVRTC and the runtime's headers are installed."""
+    with needing("publish", "compiling CUDA C++"):
+        from cuda import pathfinder
+        from cuda.bindings import nvrtc
+
+        try:
+            nvrtc.nvrtcVersion()
+        except RuntimeError as error:
+            raise ModuleNotFoundError(name="nvidia-cuda-nvrtc") from error
+        if not pathfinder.find_nvidia_header_directory("cudart"):
+            raise ModuleNotFoundError(name="nvidia-cuda-runtime")
 
 
 @functools.cache
@@ -190,10 +207,7 @@ def _output(program: Any, kind: str) -> bytes:
 def _call(function: str, *arguments: object) -> Any:
     from cuda.bindings import nvrtc
 
-    try:
-        status, *results = getattr(nvrtc, f"nvrtc{function}")(*arguments)
-    except RuntimeError as error:
-        raise BuildError(f"NVRTC could not be loaded: {error}") from error
+    status, *results = getattr(nvrtc, f"nvrtc{function}")(*arguments)
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise BuildError(f"nvrtc{function} failed with {status.name}")
     return results[0] if results else None
