@@ -21,7 +21,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from artifact_loader.build.spec import Spec, Variant
 from artifact_loader.build.triton import TritonBuilder
 from artifact_loader.build.triton_signature import KernelSignature
-from artifact_loader.build.triton_worker import imported
+from artifact_loader.build.triton_worker import constant, imported
 from kernel_meta import expression
 from kernel_meta.dtypes import dtype_name
 from kernel_meta.errors import KernelNotFound
@@ -154,7 +154,7 @@ class JitFamily:
                 for name, param in signature.arguments.items()
             }
             order = list(signature.types)
-            constants = {order[place[0]]: value for place, value in signature.constants}
+            constants = {order[place[0]]: constant(value) for place, value in signature.constants}
             self._function(request, signature)[grid](**arguments, **constants, **request["options"])
 
     def _function(self, request: Mapping[str, Any], signature: KernelSignature) -> Any:

@@ -57,6 +57,10 @@ class Built(NamedTuple):
 class Builder(ABC):
     """One instance serves one run, so it may remember the files that it has read."""
 
+    def split(self, job: BuildJob[Any]) -> Sequence[BuildJob[Any]]:
+        """A kernel may need several binaries, of which each call launches one."""
+        return [job]
+
     @abstractmethod
     def request(self, job: BuildJob[Any]) -> Json:
         """Checks the job, and gives all that the compiler is told."""

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from artifact_loader.build.compiling import Built, Progress, run_builds
+from artifact_loader.build.compiling import Builder, Built, Progress, run_builds
 from artifact_loader.build.nvrtc import NvrtcBuilder
 from artifact_loader.build.spec import BuildJob, CudaBuild, FileBuild, Spec, TritonBuild, Variant
 from artifact_loader.build.triton import TritonBuilder
@@ -37,8 +37,8 @@ def build_family(
     sizes = size_names(spec.call, spec.columns) if spec.call else []
     about = {"description": spec.description} if spec.description else {}
     contents = Contents(spec.name, list(spec.columns.values()), [], [], {}, spec.call, sizes, about)
-    builders = {CudaBuild: NvrtcBuilder(), TritonBuild: TritonBuilder()}
-    jobs = [spec.jobs(variant) for variant in spec.variants]
+    builders: dict[type, Builder] = {CudaBuild: NvrtcBuilder(), TritonBuild: TritonBuilder()}
+    jobs = [_split(spec.jobs(variant), builders) for variant in spec.variants]
     _refuse_before_building(spec, contents, jobs)
     flat = [job for of_variant in jobs for job in of_variant]
     work = [(builders[type(job.build)], job) for job in flat if type(job.build) in builders]
@@ -53,6 +53,14 @@ def build_family(
     ]
     contents = contents._replace(rows=rows, blobs=assembler.blobs)
     return Draft(contents, lambda sha256: assembler.sources[sha256]().image)
+
+
+def _split(jobs: list[BuildJob[Any]], builders: dict[type, Builder]) -> list[BuildJob[Any]]:
+    parts: list[BuildJob[Any]] = []
+    for job in jobs:
+        builder = builders.get(type(job.build))
+        parts += builder.split(job) if builder else [job]
+    return [job._replace(number=number) for number, job in enumerate(parts)]
 
 
 def _read_file(job: BuildJob[FileBuild]) -> Built:

@@ -6,7 +6,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -83,6 +83,11 @@ class BuildJob(NamedTuple, Generic[B]):
     values: Mapping[str, Value]
     call: Json | None
     description: Json
+    columns: Mapping[str, Column]
+    number: int = 0
+    """The kernel has this place in its launch."""
+    absent: Collection[str] = ()
+    """This build serves the calls that leave out these optional tensors."""
 
     def fill(self, text: str) -> str:
         """Fills in each `{column}` and `{arch}`."""
@@ -110,7 +115,7 @@ class Spec(NamedTuple):
         builds, launch = self.launches[variant.launch]
         where = f"{self.name} {variant.arch} {format_values(variant.values)}".rstrip()
         return [
-            BuildJob(where, self.path.parent, build, *variant[:2], self.call, kernel)
+            BuildJob(where, self.path.parent, build, *variant[:2], self.call, kernel, self.columns)
             for build, kernel in zip(builds, launch["kernels"], strict=True)
         ]
 

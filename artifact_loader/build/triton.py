@@ -10,7 +10,7 @@ from artifact_loader.build.compiling import Builder, Built
 from artifact_loader.build.spec import BuildJob, TritonBuild
 from artifact_loader.build.triton_signature import KernelSignature, fixed
 from artifact_loader.build.triton_sources import read_sources
-from artifact_loader.store.verify import sha256_of
+from kernel_meta import limits
 from kernel_meta.arch import parse_target
 from kernel_meta.errors import BuildError, InputError
 from kernel_meta.model import Json
@@ -27,6 +27,19 @@ class TritonBuilder(Builder):
 
     def __init__(self) -> None:
         self._read_sources = functools.cache(read_sources)
+
+    def split(self, job: BuildJob[TritonBuild]) -> list[BuildJob[TritonBuild]]:
+        """Triton settles `is None` as it compiles, so each set of absent tensors needs a build."""
+        names = sorted(self.plan(job)[0].nullable)
+        if 2 ** len(names) > limits.OP_KERNELS:
+            raise InputError(
+                f"{job.where}: the kernel compares {', '.join(names)} with None, which takes over "
+                f'{limits.OP_KERNELS} builds; pass "null" for those that are never given'
+            )
+        jobs = [job]
+        for name in names:
+            jobs = [_narrowed(one, name, given) for one in jobs for given in (True, False)]
+        return jobs
 
     def request(self, job: BuildJob[TritonBuild]) -> Json:
         signature, request = self.plan(job)
@@ -54,6 +67,16 @@ class TritonBuilder(Builder):
             "divisors": signature.divisors,
             "options": {key: fixed(settings[key], job, key) for key in _OPTIONS if key in settings},
         }
+
+
+def _narrowed(job: BuildJob[TritonBuild], tensor: str, given: bool) -> BuildJob[TritonBuild]:
+    before = job.description.get("when", 1)
+    test = tensor if given else f"not {tensor}"
+    when = test if before == 1 else f"({before or 0}) and {test}"
+    job = job._replace(description={**job.description, "when": when})
+    if given:
+        return job
+    return job._replace(where=f"{job.where} without {tensor}", absent=(*job.absent, tensor))
 
 
 def _target(job: BuildJob[TritonBuild]) -> tuple[str, str | int, int]:
@@ -89,6 +112,12 @@ def _built(
         if "tensor_map" not in param:
             params.append(param)
         elif chosen := next(maps, None):
+            if chosen["fp4_padded"]:
+                raise BuildError(
+                    f"{job.where}: Triton wants {param['tensor_map']} in a tensor map that pads "
+                    "4-bit values, which the runner does not make; pass it as a pointer, or make "
+                    "the descriptor in the kernel"
+                )
             shape, strides = signature.map_layout(param)
             swizzle = _SWIZZLE_BYTES[chosen["swizzle"]]
             params.append({**param, "box": chosen["block_size"], "swizzle": swizzle})
@@ -104,7 +133,7 @@ def _built(
     workspaces = []
     if block_bytes := facts.get("global_scratch_size"):
         size = " * ".join(f"({factor})" for factor in [block_bytes, *grid])
-        workspaces.append({"name": f"scratch_{sha256_of(size.encode())[:8]}", "bytes": size})
+        workspaces.append({"name": f"triton_scratch_{job.number}", "bytes": size})
     # Triton ends every parameter list with its own scratch memory and that of its profiler.
     params += [workspaces[0]["name"] if workspaces else "null", "null"]
     guard = " and ".join(dict.fromkeys(signature.guards))

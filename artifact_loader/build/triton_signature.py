@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from artifact_loader.build.spec import BuildJob, TritonBuild
 from artifact_loader.build.triton_sources import Argument
 from kernel_meta import expression
+from kernel_meta.columns import Value
 from kernel_meta.dtypes import dtype_name
 from kernel_meta.errors import InputError, RequestError, suggestion
 from kernel_meta.launch.call import dimension_name, is_tensor
@@ -30,20 +31,32 @@ TRITON_TYPES = {
     "e8m0": "u8",
     "bool": "u1",
 }
+TEXT_DTYPES = {"e2m1", "e8m0"}  # Triton has no dtype for these, and names them by text.
 _SCALAR_TYPES = {"f32": "fp32", "f64": "fp64", "bool": "u1"}
+_MEMORY = ("pointer", "tensor_map")
 _WORKSPACE_ALIGNMENT = 256
 _WIDEST_ACCESS_BYTES = 16
 
 Place = tuple[int, ...]
-"""The position of an argument, then of a member within a tuple."""
+"""A place is the position of an argument, then of a member within a tuple."""
 
 
 class _Tuple(NamedTuple):
     struct: list[Any]
 
 
+class Dtype(NamedTuple):
+    """A constant that reaches the kernel as one of Triton's dtypes, such as `tl.bfloat16`."""
+
+    triton_name: str
+
+
+def _as_dtype(value: Any) -> Any:
+    return Dtype(TRITON_TYPES[value]) if value in TRITON_TYPES.keys() - TEXT_DTYPES else value
+
+
 def fixed(value: Any, job: BuildJob[TritonBuild], what: str) -> int:
-    """A number, or an expression over the variant's columns."""
+    """Evaluates a number, or an expression over the variant's columns."""
     if type(value) not in (int, bool, str):
         raise InputError(f"{job.where}: {what} must be an integer or an expression, not {value!r}")
     try:
@@ -59,14 +72,16 @@ def fixed(value: Any, job: BuildJob[TritonBuild], what: str) -> int:
 class KernelSignature:
     def __init__(self, job: BuildJob[TritonBuild], arguments: Sequence[Argument]) -> None:
         self.types: dict[str, Any] = {}
-        """Triton's name for the type of each argument; a tuple of them for a tuple."""
+        """This holds Triton's name for each argument's type, or a tuple of them for a tuple."""
         self.constants: list[tuple[Place, Any]] = []
         self.divisors: list[tuple[Place, int]] = []
         self.arguments: dict[str, Any] = {}
-        """The parameter that each run-time argument comes from; a list of them for a tuple."""
+        """This holds each run-time argument's parameter, or a list of them for a tuple."""
         self.params: list[Json] = []
-        """Those that remain in the binary, in order."""
+        """These parameters remain in the binary, in this order."""
         self.guards: list[str] = []
+        self.nullable: set[str] = set()
+        """The kernel compares these optional tensors with None."""
         self._job = job
         if job.call is None:
             raise InputError(f"{job.where}: a Triton kernel takes its types from [call]; add one")
@@ -93,24 +108,38 @@ class KernelSignature:
                 f"{len(wanted)} besides its constexprs: {', '.join(wanted)}"
             )
         written = dict(zip(wanted, params, strict=True))
-        for at, (name, constexpr, has_default) in enumerate(arguments):
+        self._tested = [argument.tested_for_none for argument in arguments]
+        for at, (name, constexpr, has_default, _) in enumerate(arguments):
             self.types[name] = "constexpr"
             if name in given:
-                value = given[name] if type(given[name]) is float else fixed(given[name], job, name)
-                self.constants.append(((at,), getattr(value, "text", value)))
+                value = self._constant(given[name], name)
+                self.constants.append(((at,), value))
                 if not constexpr:
                     self._specialise(name, written[name], value)
             elif not constexpr:
                 self.types[name], self.arguments[name] = self._param(name, written[name], (at,))
             elif name in job.values:
-                self.constants.append(((at,), job.values[name]))
+                self.constants.append(((at,), self._constant(name, name)))
             elif not has_default:
                 raise InputError(
                     f"{job.where}: the constexpr {name} is neither a column nor in constants"
                 )
 
+    def _constant(self, written: Value | float, name: str) -> Any:
+        job = self._job
+        if isinstance(written, float):
+            return written
+        if isinstance(written, str) and written in job.values:
+            value, used = job.values[written], {written}
+        elif written in TRITON_TYPES:
+            return _as_dtype(written)
+        else:
+            value, used = fixed(written, job, name), set(expression.names(integer_tree(written)))
+            value = getattr(value, "text", value)
+        return _as_dtype(value) if any(job.columns[n].type == "dtype" for n in used) else value
+
     def _param(self, name: str, written: Any, place: Place) -> tuple[Any, Any]:
-        """Its type, and its description in the runner's terms."""
+        """Gives its type, and its description in the runner's terms."""
         where = f"{self._job.where}: the parameter for {name}"
         param = dict(parse_value(dict, expand(written), where))
         kind = kind_of(param, where)
@@ -118,7 +147,11 @@ class KernelSignature:
             members = enumerate(parse_record(_Tuple, param, where).struct)
             read = [self._param(name, member, (*place, at)) for at, member in members]
             return tuple(one[0] for one in read), [one[1] for one in read]
-        if param == {"pointer": "null"}:
+        tensor = self._tensors.get(str(param[kind]), {}) if kind in _MEMORY else {}
+        nullable = self._tested[place[0]] and (tensor.get("optional") or "when" in tensor)
+        if nullable:
+            self.nullable.add(tensor["name"])
+        if param == {"pointer": "null"} or (nullable and tensor["name"] in self._job.absent):
             self.constants.append((place, None))
             return "constexpr", None
         if kind == "tensor_map" and not fixed(param.pop("when", True), self._job, f"{name}.when"):
@@ -176,7 +209,7 @@ class KernelSignature:
         return TRITON_TYPES[dtype]
 
     def map_layout(self, param: Json) -> tuple[list[Any], list[Any]]:
-        """Expressions for the shape and strides of a tensor map."""
+        """Gives expressions for the shape and strides of a tensor map."""
         if "shape" in param:
             shape = param["shape"]
             packed = [" * ".join(f"({n})" for n in shape[at + 1 :]) for at in range(len(shape))]

@@ -19,12 +19,13 @@ class Argument(NamedTuple):
     name: str
     constexpr: bool
     has_default: bool
+    tested_for_none: bool
 
 
 class Sources(NamedTuple):
     module: str
     texts: dict[str, str]
-    """Of that module and each that it imports, by module name."""
+    """This holds that module and each that it imports, by module name."""
     functions: dict[str, list[Argument]]
 
     def arguments(self, function: str, where: str) -> list[Argument]:
@@ -56,8 +57,9 @@ def read_sources(source: Path, folders: Sequence[Path]) -> Sources:
                     f"{path} imports {name!r}, but there is no {name}.py beside {source.name} "
                     "or in a folder that `include` names"
                 )
+    tested = _tested_for_none([node for tree in trees.values() for node in ast.walk(tree)])
     functions = {
-        node.name: _arguments(node.args)
+        node.name: _arguments(node.args, tested[node])
         for node in trees[source.stem].body
         if isinstance(node, ast.FunctionDef)
     }
@@ -72,13 +74,53 @@ def _imports(tree: ast.Module) -> Iterator[str]:
             yield "." * node.level + (node.module or "").partition(".")[0]
 
 
-def _arguments(written: ast.arguments) -> list[Argument]:
+def _tested_for_none(nodes: list[ast.AST]) -> dict[ast.FunctionDef, set[str]]:
+    """Finds each function's names that reach a comparison with None, through copies and calls."""
+    tested = {node: set[str]() for node in nodes if isinstance(node, ast.FunctionDef)}
+    aliases = {node.asname: node.name for node in nodes if isinstance(node, ast.alias)}
+
+    def tested_parts(node: ast.AST, known: set[str]) -> Iterator[ast.AST]:
+        if isinstance(node, ast.Compare):
+            sides = [node.left, *node.comparators]
+            if any(isinstance(side, ast.Constant) and side.value is None for side in sides):
+                yield from sides
+        elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            if any(_names(target) & known for target in targets):
+                yield node.value
+        elif isinstance(node, ast.Call):
+            name = ast.unparse(node.func).rpartition(".")[2]
+            for callee in (one for one in tested if one.name == aliases.get(name, name)):
+                given = [*zip((one.arg for one in callee.args.args), node.args, strict=False)]
+                for parameter, value in [*given, *((k.arg, k.value) for k in node.keywords)]:
+                    if parameter in tested[callee]:
+                        yield value
+
+    before = -1
+    while before < (before := sum(map(len, tested.values()))):
+        for function, known in tested.items():
+            for node in ast.walk(function):
+                known.update(*map(_names, tested_parts(node, known)))
+    return tested
+
+
+def _names(node: ast.AST) -> set[str]:
+    """Gives the names whose value an expression may pass on unchanged."""
+    if isinstance(node, ast.Name):
+        return {node.id}
+    if isinstance(node, ast.Tuple | ast.List | ast.Subscript | ast.Starred | ast.IfExp):
+        return set[str]().union(*map(_names, ast.iter_child_nodes(node)))
+    return set()
+
+
+def _arguments(written: ast.arguments, tested: set[str]) -> list[Argument]:
     first_default = len(written.args) - len(written.defaults)
     return [
         Argument(
             argument.arg,
             constexpr=bool(argument.annotation and "constexpr" in ast.unparse(argument.annotation)),
             has_default=at >= first_default,
+            tested_for_none=argument.arg in tested,
         )
         for at, argument in enumerate(written.args)
     ]

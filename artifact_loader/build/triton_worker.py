@@ -17,10 +17,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from artifact_loader.build.triton_signature import TEXT_DTYPES, TRITON_TYPES, Dtype
 from artifact_loader.extras import needing
 from artifact_loader.store.verify import sha256_of
+from kernel_meta.errors import BuildError
 from kernel_meta.model import Json
 
+_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
 # These are prefixes of the variables that triton.knobs and its passes read.
 _COMPILER_VARIABLES = (
     *("TRITON_", "MLIR_", "LLVM_", "PTXAS_", "NVPTX_", "AMDGCN_", "OPTIMIZE_EPILOGUE"),
@@ -74,6 +77,28 @@ def imported(texts: Mapping[str, str], module: str) -> Iterator[Any]:
             sys.modules.update(hidden)
 
 
+def constant(value: Any) -> Any:
+    """Gives a constant of a signature as the kernel receives it."""
+    import triton.language as tl
+
+    return _named_dtypes(tl)[value.triton_name] if isinstance(value, Dtype) else value
+
+
+@functools.cache
+def _named_dtypes(tl: Any) -> dict[str, Any]:
+    """Also lets a dtype equal our name for it, or `dtype == "e4m3"` would be false in silence."""
+    dtypes = {name: tl.str_to_ty(name, None) for name in TRITON_TYPES.values()}
+    equals = tl.dtype.__eq__
+
+    def equals_dtype_or_name(self: Any, other: Any) -> Any:
+        name = getattr(other, "value", other)
+        is_name = isinstance(name, str) and name in TRITON_TYPES.keys() - TEXT_DTYPES
+        return equals(self, dtypes[TRITON_TYPES[name]] if is_name else other)
+
+    tl.dtype.__eq__ = equals_dtype_or_name
+    return dtypes
+
+
 @functools.cache
 def _triton() -> Any:
     for name in [name for name in os.environ if name.startswith(_COMPILER_VARIABLES)]:
@@ -81,6 +106,11 @@ def _triton() -> Any:
     os.environ.update(TRITON_DISABLE_LINE_INFO="1", TRITON_STORE_BINARY_ONLY="1")
     with needing("triton", "this family"):
         import triton
+    if not triton.__version__.startswith(_RELEASES):
+        raise BuildError(
+            f"Triton {triton.__version__} may pass parameters in a way that this release does not "
+            "know; install artifact-loader with its `triton` extra"
+        )
     return triton
 
 
@@ -111,7 +141,7 @@ def _source(request: Json) -> Iterator[tuple[Any, Any]]:
         source = triton.compiler.ASTSource(
             function,
             dict(request["types"]),
-            defaults | dict(request["constants"]),
+            defaults | {place: constant(value) for place, value in request["constants"]},
             {place: [["tt.divisibility", step]] for place, step in request["divisors"] if step > 1},
         )
         yield source, triton.backends.compiler.GPUTarget(*request["target"])

@@ -35,6 +35,12 @@ def publish_and_report(
     from artifact_loader.publish.publisher import publish
 
     results = publish(drafts, args.store, args.manifest, args.effort, blob_store=blob_store)
+    return report_published(results, args, blob_store)
+
+
+def report_published(
+    results: list[Published], args: argparse.Namespace, blob_store: str = ""
+) -> int:
     store = without_secrets(locate(args.store))
     listed = set(map(without_secrets, read_manifest(args.manifest).stores))
     for needed in sorted({store, without_secrets(blob_store) or store} - listed):
