@@ -37,14 +37,16 @@ class Settings(NamedTuple):
     aws_profile: str | None = None
     docker_config: str = "~/.docker"
     docker_auth: str = ""
-    """Saved logins as JSON, which come before those in `docker_config`."""
+    """These saved logins, as JSON, come before those in `docker_config`."""
+    recording: str = ""
+    """`kernel-meta record` sets this for the command that it runs."""
 
     def __repr__(self) -> str:
         return f"Settings(cache={self.cache!r}, offline={self.offline}, ...)"  # No secrets.
 
     def __reduce__(self) -> tuple[object, ...]:
         """A pickle leaves out whatever may be secret, and the process that loads it has its own."""
-        secret = ["tokens", "docker_auth"]
+        secret = ["tokens", "docker_auth", "recording"]
         if any(mark in store for store in self.stores for mark in "@?#"):
             secret.append("stores")
         return _unpickle, ({k: v for k, v in self._asdict().items() if k not in secret},)
@@ -74,6 +76,7 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
         aws_profile=environment.get("AWS_PROFILE") or None,
         docker_config=environment.get("DOCKER_CONFIG") or "~/.docker",
         docker_auth=environment.get("DOCKER_AUTH_CONFIG", ""),
+        recording=environment.get("ARTIFACT_LOADER_RECORDING", ""),
     )
 
 
