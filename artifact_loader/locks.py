@@ -15,7 +15,6 @@ import filelock
 
 from artifact_loader.files import make_folders, share_with_group, unfinished
 
-LOCK_SUFFIX = ".lock"
 _LONGEST_POLL_SECONDS = 0.05
 _EDIT_PATIENCE_SECONDS = 30.0
 
@@ -23,7 +22,7 @@ _EDIT_PATIENCE_SECONDS = 30.0
 @contextmanager
 def work_lock(path: str, patience_seconds: float | None = None) -> Iterator[Callable[[], None]]:
     """Waits while another holder makes progress on `path`. Yields the way to report our own."""
-    lock_path, folder = path + LOCK_SUFFIX, os.path.dirname(path)
+    lock_path, folder = f"{path}.lock", os.path.dirname(path)
     # A soft lock would outlive a holder that is killed.
     lock = filelock.FileLock(lock_path, blocking=False, fallback_to_soft=False)
 

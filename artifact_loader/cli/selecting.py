@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import argparse
 import re
+import time
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from artifact_loader.cli.output import (
     chosen_manifests,
@@ -17,13 +18,24 @@ from artifact_loader.cli.output import (
 from artifact_loader.manifest import Manifest
 from artifact_loader.registry import FamilyNotFound, Registry
 from artifact_loader.settings import Settings
+from artifact_loader.store.fetcher import Pinned
 from artifact_loader.store.usage import read_usage
+from artifact_loader.sync.audit import open_held_stores
 from artifact_loader.sync.selection import Filters, Part, select
 from artifact_loader.sync.sources import Sources
 from artifact_loader.sync.transfer import Moved
 from kernel_meta.arch import Device
-from kernel_meta.errors import InputError, suggestion
+from kernel_meta.errors import (
+    ArtifactError,
+    InputError,
+    IntegrityError,
+    StoreUnavailable,
+    suggestion,
+)
 from kernel_meta.formatting import counted, format_size
+
+if TYPE_CHECKING:
+    from artifact_loader.sync.retiring import Release
 
 
 def add_filter_options(parser: argparse.ArgumentParser) -> None:
@@ -51,9 +63,9 @@ def open_registries(
 def chosen_pins(
     args: argparse.Namespace, manifests: Sequence[Manifest]
 ) -> list[tuple[Manifest, list[str]]]:
-    """Each manifest with the names of its chosen families. A pin that several share comes once."""
+    """Pairs each manifest with its chosen families. A pin that several share comes once."""
     known = dict.fromkeys(name for one in manifests for name in require_families(one).pins)
-    for name in (wanted := _words(args.family)):
+    for name in (wanted := words(args.family)):
         if name not in known:
             hint = suggestion(name, known) or f"; there are {', '.join(known)}"
             paths = ", ".join(dict.fromkeys(one.path for one in manifests))
@@ -78,9 +90,48 @@ def require_families(manifest: Manifest) -> Manifest:
     return manifest
 
 
-def choose(args: argparse.Namespace, registry: Registry, sources: Sources) -> list[Part]:
-    filters = read_filters(args, registry)
-    return select(sources.families(registry.manifest, chosen_families(args, registry)), filters)
+def choose(
+    args: argparse.Namespace, registries: Sequence[Registry], sources: Sources
+) -> list[Part]:
+    filters = read_filters(args, {name for registry in registries for name in registry})
+    chosen = chosen_pins(args, [registry.manifest for registry in registries])
+    return select([family for one in chosen for family in sources.families(*one)], filters)
+
+
+class Held(NamedTuple):
+    """Some stores, and what was chosen of the manifests that read them."""
+
+    sources: Sources
+    parts: list[Part]
+    failures: dict[tuple[str, str], ArtifactError]
+    """By family and pin, these say why the stores gave no table."""
+
+
+def choose_held(
+    args: argparse.Namespace, registries: Sequence[Registry], locations: Sequence[str] = ()
+) -> list[Held]:
+    """Manifests that read different stores stay apart, since one cannot load from another's."""
+    filters = read_filters(args, {name for registry in registries for name in registry})
+    manifests = [registry.manifest for registry in registries]
+    chosen = {
+        (name, one.pins[name]) for one, names in chosen_pins(args, manifests) for name in names
+    }
+    everywhere = Sources([], registries[0].settings, reads_cache=False)
+    groups: dict[tuple[str, ...], tuple[Held, dict[str, Pinned]]] = {}
+    for registry in registries:
+        stores, manifest = open_held_stores(locations, registry), registry.manifest
+        key = tuple(store.location for store in stores)
+        held, found = groups.setdefault(key, (Held(everywhere.within(stores), [], {}), {}))
+        for name, pin in (item for item in manifest.pins.items() if item in chosen):
+            try:
+                (found[pin],) = held.sources.families(manifest, [name])
+            except (StoreUnavailable, IntegrityError) as error:
+                held.failures[name, pin] = error
+    families = {pin: one for _, found in groups.values() for pin, one in found.items()}
+    # Without every table, a filter that matches nothing need not be a mistake.
+    is_whole = not any(held.failures for held, _ in groups.values())
+    parts = {part.pin: part for part in select(list(families.values()), filters, is_whole)}
+    return [held._replace(parts=[parts[pin] for pin in found]) for held, found in groups.values()]
 
 
 def read_filters(args: argparse.Namespace, families: Collection[str]) -> Filters:
@@ -88,7 +139,7 @@ def read_filters(args: argparse.Namespace, families: Collection[str]) -> Filters
     where: dict[str, list[str]] = {}
     for word in args.where:
         for name, values in parse_assignments([word]).items():
-            where.setdefault(name, []).extend(_words([values]) or [""])
+            where.setdefault(name, []).extend(words([values]) or [""])
     devices = _devices([*args.arch, *where.pop("arch", [])])
     filters = Filters(devices, where)
     if args.requirements:
@@ -141,6 +192,18 @@ def describe(families: Sequence[dict[str, Any]], *last_lines: str) -> str:
     return "\n".join([*lines, *last_lines])
 
 
+def describe_release(release: Release) -> str:
+    facts = [format_size(release.stored_bytes)]
+    facts += [
+        "no intact table"
+        if release.blobs is None
+        else f"{release.held_blobs} of {release.blobs} blobs"
+    ]
+    if release.written_at:
+        facts.append(time.strftime("written %Y-%m-%d %H:%M UTC", time.gmtime(release.written_at)))
+    return f"{release.family or '?'} {release.pin[:12]}, {', '.join(facts)}"
+
+
 def report_move(
     args: argparse.Namespace, parts: Sequence[Part], moved: Moved, done: str, **facts: str
 ) -> None:
@@ -159,17 +222,17 @@ def describe_move(moved: Moved, done: str, dry_run: bool = False) -> str:
 
 def _devices(names: Iterable[str]) -> tuple[Device, ...]:
     devices = []
-    for name in _words(names):
+    for name in words(names):
         if name.lower() == "auto":
             from artifact_loader import runtime
 
-            # Without the driver's version, so that what is fetched outlasts an upgrade.
+            # The driver's version is left out, so that what is fetched outlasts an upgrade.
             devices += [Device(device.arch) for device in runtime.devices()]
         else:
             devices.append(parse_device_word(name))
     return tuple(dict.fromkeys(devices))
 
 
-def _words(items: Iterable[str]) -> list[str]:
-    words = (word.strip() for item in items for word in item.split(","))
-    return list(dict.fromkeys(filter(None, words)))
+def words(items: Iterable[str]) -> list[str]:
+    found = (word.strip() for item in items for word in item.split(","))
+    return list(dict.fromkeys(filter(None, found)))

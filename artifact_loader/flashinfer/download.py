@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from artifact_loader.files import make_folders, temporary_name
 from artifact_loader.parallel import map_in_threads
 from artifact_loader.settings import Settings
+from artifact_loader.store.layout import IMPORTS
 from artifact_loader.store.mirrors import Answer, explain
 from artifact_loader.store.objects import wanted_file
 from artifact_loader.store.search import Search
@@ -34,9 +35,9 @@ def downloaded(
     store = open_store(url, settings)
     if settings.offline and not store.is_local:
         raise StoreUnavailable(f"cannot import {store.location}: ARTIFACT_LOADER_OFFLINE is set")
-    os.makedirs(settings.cache, exist_ok=True)
-    # Not in the system's temporary folder, which is often memory.
-    with tempfile.TemporaryDirectory(prefix=".import-", dir=settings.cache) as folder:
+    # The system's temporary folder is often memory.
+    with temporary_name(os.path.join(settings.cache, IMPORTS)) as folder:
+        make_folders(folder)
         search = Search([], settings._replace(cache=folder))
 
         def fetch(file: tuple[str, str]) -> None:

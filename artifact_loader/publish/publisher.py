@@ -13,7 +13,7 @@ from artifact_loader.settings import Settings, read_settings
 from artifact_loader.store.blocks import pack_frame
 from artifact_loader.store.destination import Destination, open_destination
 from artifact_loader.store.index import BlockRef, Index
-from artifact_loader.store.layout import table_name
+from artifact_loader.store.layout import block_name, index_name, table_name
 from artifact_loader.store.objects import wanted_table
 from artifact_loader.store.verify import sha256_of, verified
 from kernel_meta.errors import InputError, IntegrityError
@@ -63,21 +63,25 @@ def publish(
         if draft.contents.name in encoded:
             raise InputError(f"two families are named {draft.contents.name}")
         encoded[draft.contents.name] = draft, encode_table(draft.contents)
-    packer = None if blob_store else Packer(target, effort, group)
-    results = [
-        _publish_family(draft, data, target, old_pins.get(name), effort, packer)
-        for name, (draft, data) in encoded.items()
-    ]
-    if manifest_path is not None:
-        pins = {done.family: done.pin for done in results}
-        write_pins(
-            manifest_path,
-            pins,
-            os.fspath(store),
-            *filter(None, [blob_store]),
-            expected=expected or {},
-        )
-    return results
+    results: dict[str, Published] = {}
+
+    def write() -> set[str]:
+        packer, names = None if blob_store else Packer(target, effort, group), set[str]()
+        for name, (draft, data) in encoded.items():
+            results[name], used = _publish_family(
+                draft, data, target, old_pins.get(name), effort, packer
+            )
+            names |= used
+        return names
+
+    def pin() -> None:
+        if manifest_path is not None:
+            pins = {name: done.pin for name, done in results.items()}
+            stores = filter(None, [os.fspath(store), blob_store])
+            write_pins(manifest_path, pins, *stores, expected=expected or {})
+
+    target.fill(write, pin)
+    return list(results.values())
 
 
 def _publish_family(
@@ -87,7 +91,8 @@ def _publish_family(
     previous_pin: str | None,
     effort: str,
     packer: Packer | None,
-) -> Published:
+) -> tuple[Published, set[str]]:
+    """Also returns the names of the objects that the release relies on."""
     table, pin = Table(data), sha256_of(data)
     reused, written = list[BlockRef](), list[BlockRef]()
     if packer:
@@ -98,7 +103,8 @@ def _publish_family(
         store.merge_index(pin, Index(table.name, sorted(reused + written)))
     if store.read_if_intact(wanted_table(pin)) is None:
         store.write(table_name(pin), pack_frame(data, ZSTD_LEVELS[effort]))
-    return Published(
+    names = {table_name(pin), *(block_name(block.sha256) for block in reused + written)}
+    done = Published(
         family=table.name,
         pin=pin,
         previous_pin=previous_pin,
@@ -109,6 +115,7 @@ def _publish_family(
         new_bytes=sum(block.size for block in written),
         absent=tuple(draft.absent),
     )
+    return done, names | ({index_name(pin)} if packer else set())
 
 
 def _read(draft: Draft, table: Table, sha256: str) -> bytes:

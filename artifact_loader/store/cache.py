@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from artifact_loader.files import replacing
+from artifact_loader.files import make_folders, replacing
 from artifact_loader.settings import Settings
-from artifact_loader.store.layout import blob_name
+from artifact_loader.store.layout import (
+    BLOBS,
+    CACHE_MARK,
+    STORE_MARK,
+    TABLES,
+    blob_name,
+    digests_in,
+)
 from artifact_loader.store.verify import sha256_of
 from artifact_loader.transports.folder import FolderStore
 from kernel_meta.errors import CacheError
@@ -33,17 +41,31 @@ class Cache(FolderStore):
 
     def keep_unpacked(self, sha256: str, data: bytes) -> None:
         """This only saves unpacking next time, so a full or read-only cache is no error."""
-        with suppress(OSError), replacing(self.path(blob_name(sha256)), durable=False) as file:
+        with suppress(CacheError), self.staging(blob_name(sha256), durable=False) as file:
             file.write(data)
 
     @contextmanager
-    def staging(self, name: str) -> Iterator[BinaryIO]:
+    def staging(self, name: str, durable: bool = True) -> Iterator[BinaryIO]:
         """Yields a temporary file that becomes the object if the block succeeds."""
         try:
-            with replacing(self.path(name)) as file:
+            # The mark comes first, since what we add to a store makes it look like a cache.
+            make_folders(self.path(STORE_MARK if self.holds_a_store() else CACHE_MARK))
+            with replacing(self.path(name), durable) as file:
                 yield file
         except OSError as error:
             raise self.write_failure(error) from error
+
+    def holds_a_store(self) -> bool:
+        """Says whether releases were published to this folder, so that `gc` must spare it."""
+
+        def has(name: str) -> bool:
+            return os.path.exists(self.path(name))
+
+        if has(STORE_MARK) or has(CACHE_MARK):
+            return has(STORE_MARK)
+        # With no mark, a cache is known by its unpacked copies, which only an export has too.
+        has_tables = bool(digests_in(self, TABLES))
+        return has_tables and not has(CACHE_MARK) and (has("manifest.toml") or not has(BLOBS))
 
     def write_failure(self, error: OSError) -> CacheError:
         return CacheError(
@@ -54,3 +76,9 @@ class Cache(FolderStore):
     def write(self, name: str, data: bytes) -> None:
         with self.staging(name) as file:
             file.write(data)
+
+    def update(self, name: str, change: Callable[[], bytes | None]) -> None:
+        """A lock will do here, since an entry that an index of the cache loses is found again."""
+        with self.lock(name):
+            if data := change():
+                self.write(name, data)

@@ -119,6 +119,17 @@ class Inventory:
         return self._blocks.get(sha256)
 
 
+def cover(blocks: Iterable[Block], blobs: Set[str]) -> list[Block]:
+    """Picks few blocks that hold as many of the blobs as all do, the most useful ones first."""
+    useful = {block: blobs & set(block.blobs) for block in blocks}
+    chosen, covered = [], set[str]()
+    for block in sorted(useful, key=lambda block: (-len(useful[block]), block.size, block.sha256)):
+        if not useful[block] <= covered:
+            chosen.append(block)
+            covered |= useful[block]
+    return chosen
+
+
 def index_of(blocks: Iterable[Block], table: Table) -> Index:
     numbers = {sha256: number for number, sha256 in enumerate(table.digests)}
     listed = {

@@ -5,12 +5,14 @@ Nothing that it lists is trusted: whoever reads from a place hashes what arrives
 
 from __future__ import annotations
 
+import copy
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import nullcontext, suppress
 from functools import partial
-from typing import NamedTuple, TypeVar
+from itertools import compress
+from typing import NamedTuple, Self, TypeVar
 
 from artifact_loader.parallel import REQUESTS_AT_ONCE, map_in_threads
 from artifact_loader.settings import Settings
@@ -26,7 +28,7 @@ from artifact_loader.store.layout import (
     index_name,
     paths_by_hash,
 )
-from artifact_loader.store.mirrors import Answer, Mirrors
+from artifact_loader.store.mirrors import Answer, Mirrors, explain
 from artifact_loader.store.objects import (
     StoredTable,
     Wanted,
@@ -89,8 +91,8 @@ class Search:
         self.remote_by_pin: dict[str, list[Store]] = {}
         """A pin that is listed here is asked for at these remote stores alone."""
         self._fills_cache = fills_cache and reads_cache
-        self._indexes: dict[str, dict[Store, tuple[object, Index]]] = {}
-        self._inventories: dict[Store, Inventory] = {}
+        self._indexes: dict[str, dict[str, tuple[object, Index]]] = {}
+        self._inventories: dict[str, Inventory] = {}
         self._paths: dict[str, dict[str, list[str]]] = {}
 
     def table(self, pin: str, answers: list[Answer], remote: bool = True) -> StoredTable | None:
@@ -132,16 +134,32 @@ class Search:
                     return data
         return None
 
-    def held(self, needs: Sequence[Need]) -> set[str]:
-        """Returns the blobs that a local file is said to hold. Nothing is hashed."""
+    def held(self, needs: Sequence[Need], remote: bool = False) -> set[str]:
+        """Returns the blobs that a file is said to hold. Nothing is hashed or downloaded.
+
+        If a `remote` store fails to answer for some blob, that is raised.
+        """
         wanted = {sha256 for _, _, blobs in needs for sha256 in blobs}
-        lacking = set(wanted)
-        for place in self.places(needs, lacking, [], remote=False):
-            lacking.difference_update(*(block.blobs for block in place.blocks))
-            lacking.difference_update(file.blob.sha256 for file in place.files)
+        lacking, answers = set(wanted), list[Answer]()
+        for stores, blocks, files in self.places(needs, lacking, answers, remote):
+            if not stores[0].is_local:
+                # A mirror of a subset lists blocks that it lacks.
+                has = partial(self._has, stores, answers)
+                blocks = list(compress(blocks, map_in_threads(has, blocks, REQUESTS_AT_ONCE)))
+            lacking.difference_update(*(block.blobs for block in blocks))
+            lacking.difference_update(file.blob.sha256 for file in files)
             if not lacking:
-                break
+                return wanted
+        if failed := [a for a in answers if not (a.store.is_local or isinstance(a.error, Missing))]:
+            raise explain("the list of what the stores hold", failed)
         return wanted - lacking
+
+    def within(self, stores: Sequence[Store]) -> Self:
+        """Returns a search of these stores alone, which shares what this one has learnt."""
+        narrow = copy.copy(self)
+        narrow.local = [store for store in stores if store.is_local]
+        narrow.remote = [store for store in stores if not store.is_local]
+        return narrow
 
     def places(
         self,
@@ -158,7 +176,9 @@ class Search:
             yield Place([store], present(listed, store, answers))
         for store in local:
             # A damaged index is replaced first, or every process would have to list the cache.
-            if store is not self.cache or not _has_damaged_index(store, needs, answers):
+            if store.location != self.cache.location or not _has_damaged_index(
+                store, needs, answers
+            ):
                 yield Place([store], self.unlisted(store, lacking, _INVENTORY_SECONDS))
         for store in local:
             yield Place([store], files=self.files(store, needs, lacking))
@@ -182,7 +202,7 @@ class Search:
 
     def unlisted(self, store: Store, lacking: Set[str], age_seconds: float = 0) -> list[Block]:
         """Finds a local store's blocks by their heads, so that one release serves the next."""
-        inventory = self._inventories.setdefault(store, Inventory(store))
+        inventory = self._inventories.setdefault(store.location, Inventory(store))
         return present(inventory.holding(lacking, age_seconds), store)
 
     def files(self, store: Store, needs: Sequence[Need], lacking: Set[str]) -> list[PlainFile]:
@@ -204,13 +224,13 @@ class Search:
         known = self._indexes.setdefault(pin, {})
 
         def read(store: Store) -> Index:
-            version = _version(store, index_name(pin))
-            if store not in known or not store.is_local or known[store][0] != version:
-                known[store] = version, read_object(store, wanted_index(pin))
+            at, version = store.location, _version(store, index_name(pin))
+            if at not in known or not store.is_local or known[at][0] != version:
+                known[at] = version, read_object(store, wanted_index(pin))
             if self._fills_cache and not store.is_local:
                 with suppress(StoreFailure):  # On NFS the cache's copy may be a stale name.
-                    merge_index(self.cache, pin, known[store][1])
-            return known[store][1]
+                    merge_index(self.cache, pin, known[at][1])
+            return known[at][1]
 
         return self.mirrors.ask(stores, index_name(pin), read, answers)
 
@@ -295,6 +315,15 @@ class Search:
             blocks, is_whole = listed_locally()
             index = None if is_whole else self.index(pin, stores, answers)
         return index.blocks_with(blobs, table) if index else blocks
+
+    def _has(self, stores: Sequence[Store], answers: list[Answer], block: Block) -> bool:
+        def probe(store: Store) -> bool:
+            with store.open(name):
+                return True
+
+        name = block_name(block.sha256)
+        asked = [s for s in stores if not any(a.store is s and a.name == name for a in answers)]
+        return bool(self.mirrors.ask(asked, name, probe, answers))
 
     def _remote_for(self, pin: str) -> list[Store]:
         return self.remote_by_pin.get(pin, self.remote)

@@ -41,7 +41,7 @@ def test_the_listings_lead_to_every_file(published, served):
 
 
 def test_a_name_stays_text_in_a_listing():
-    page = Layout([Table(table_of('<i>/"><script>.cubin'))]).find("/<i>/").html
+    page = Layout([Table(table_of('<i>/"><script>.cubin'))]).listing("/<i>/")
     assert b"<script>" not in page and b"<i>" not in page
     assert b'href="%22%3E%3Cscript%3E.cubin"' in page
 

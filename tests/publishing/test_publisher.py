@@ -21,6 +21,7 @@ from artifact_loader.store.blocks import (
     read_members,
 )
 from artifact_loader.store.index import BlockRef, Index, read_index
+from artifact_loader.transports.base import Store
 from artifact_loader.transports.folder import FolderStore
 from kernel_meta.model import Blob, Contents, Draft
 from tests.support.tables import grid_rows, image_of, make_draft, sha256
@@ -72,6 +73,7 @@ def test_the_pin_is_written_last(tmp_path, monkeypatch, failing):
         write(store, name, data)
 
     monkeypatch.setattr(FolderStore, "write", flaky)
+    monkeypatch.setattr(FolderStore, "update", Store.update)
     with pytest.raises(StoreUnavailable):
         publish([make_draft(grid_rows())], tmp_path, tmp_path / "m.toml")
     assert not (tmp_path / "m.toml").exists() and not (tmp_path / "v1/tables").exists()

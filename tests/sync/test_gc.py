@@ -67,7 +67,7 @@ def test_readers_run_beside_it(manifest, server):
 
     def collector():
         while not done.wait(0.001):
-            removed.append(collect(read_settings(), most_bytes=0).removed_files)
+            removed.append(collect(read_settings(), max_bytes=0).removed_files)
 
     thread = threading.Thread(target=collector)
     thread.start()

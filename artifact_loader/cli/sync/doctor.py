@@ -6,12 +6,14 @@ import argparse
 import os
 import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from artifact_loader.cli.output import report
+from artifact_loader.cli.output import add_manifests_option, chosen_manifests, report
+from artifact_loader.manifest import Manifest
 from artifact_loader.registry import Registry
 from artifact_loader.settings import Settings, read_settings
 from artifact_loader.store.destination import Destination
@@ -27,7 +29,7 @@ from kernel_meta.resolve.resolver import Resolver
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-m", "--manifest", help="also try its stores and families")
+    add_manifests_option(parser, "also try its stores and families")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -43,20 +45,33 @@ def run(args: argparse.Namespace) -> int:
 
     devices, gpus = _gpus()
     found: dict[str, Any] = {"settings": _settings(settings), "gpus": gpus}
-    if args.manifest:
-        registry = Registry(args.manifest, settings._replace(trusted_keys=()))
-        sources = Sources(registry.stores, settings, fills_cache=False)
-        found["manifest"] = {"signature": attempt("signature", lambda: _signer(registry, settings))}
+    manifests = chosen_manifests(args, settings, required=False)
+    registries = [Registry(one, settings._replace(trusted_keys=())) for one in manifests]
+    if registries:
+        sources = Sources.of(registries, fills_cache=False)
+        found["manifest"] = {}
+        for number, registry in enumerate(registries, 1):
+            name = registry.manifest.name or registry.manifest.path
+            subject = f"signature {number}, of {name}" if len(registries) > 1 else "signature"
+            found["manifest"][subject] = attempt(subject, partial(_signer, registry, settings))
+        asked: dict[str, tuple[Store, set[str]]] = {}
+        for registry in registries:
+            for store in registry.stores:
+                _, pins = asked.setdefault(store.location, (store, set()))
+                pins.update(registry.manifest.pins.values())
         found["stores"] = {
-            store.location: attempt(store.location, partial(_store, store, registry))
-            for store in registry.stores
+            location: attempt(location, partial(_store, store, pins, settings))
+            for location, (store, pins) in asked.items()
         }
-        # Asking again would only wait again.
-        sources.remote = [store for store in sources.remote if store.location not in problems]
-        found["families"] = {
-            name: attempt(name, partial(_family, name, registry, sources, devices))
-            for name in registry
-        }
+        for remote in sources.remote_by_pin.values():
+            # Asking again would only wait again.
+            remote[:] = [store for store in remote if store.location not in problems]
+        pinned = {item: manifest for manifest in manifests for item in manifest.pins.items()}
+        releases, found["families"] = Counter(name for name, _ in pinned), {}
+        for (name, pin), manifest in pinned.items():
+            subject = f"{name} {pin[:12]}" if releases[name] > 1 else name
+            describe = partial(_family, name, manifest, sources, devices)
+            found["families"][subject] = attempt(subject, describe)
     lines = [
         line
         for section, items in found.items()
@@ -112,19 +127,19 @@ def _signer(registry: Registry, settings: Settings) -> str:
     return f"by {check_signature(registry.manifest, settings.trusted_keys)}"
 
 
-def _store(store: Store, registry: Registry) -> str:
-    if registry.settings.offline and not store.is_local:
+def _store(store: Store, pins: set[str], settings: Settings) -> str:
+    if settings.offline and not store.is_local:
         return "not asked, since ARTIFACT_LOADER_OFFLINE is set"
     held = 0
-    for pin in registry.manifest.pins.values():
+    for pin in pins:
         with suppress(Missing):
             Destination(store).read(wanted_table(pin))
             held += 1
-    return f"has {held} of the {len(registry)} tables"
+    return f"has {held} of the {len(pins)} tables"
 
 
-def _family(name: str, registry: Registry, sources: Sources, devices: list[Device]) -> str:
-    table = sources.families(registry.manifest, [name])[0].table
+def _family(name: str, manifest: Manifest, sources: Sources, devices: list[Device]) -> str:
+    table = sources.families(manifest, [name])[0].table
     words = [f"{len(table)} entries for {', '.join(table.targets) or 'no target'}"]
     for device in dict.fromkeys(devices):
         rows = Resolver(table).device_rows(device)

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import hmac
+import io
 import math
+import os
 import resource
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
 from artifact_loader.extras import needing
-from artifact_loader.flashinfer.layout import Listing, Mirror
+from artifact_loader.files import abandon_temporaries
+from artifact_loader.flashinfer.layout import Mirror
 from artifact_loader.registry import Registry
+from artifact_loader.settings import Settings
 from artifact_loader.store.layout import INDEXES, ROOT
-from kernel_meta import limits
+from artifact_loader.transports.base import Store
 from kernel_meta.errors import ArtifactError
 
 with needing("serve", "`serve`"):
@@ -29,6 +33,10 @@ from artifact_loader.sync.service.objects import Body, Memory, Objects
 _INDEX_SECONDS = 300
 _YEAR_SECONDS = 365 * 24 * 3600
 _BACKLOG = 4096
+_CHUNK_BYTES = 256 << 10
+# aiohttp waits this long for open requests, and as long again for those that it cancels.
+_SHUTDOWN_SECONDS = 0.4
+_LOGGED_CHARS = 1024
 
 
 class _Metrics:
@@ -46,9 +54,14 @@ class _Metrics:
         self.fetched_bytes.inc(size_bytes)
 
 
-def make_app(registry: Registry, token: str | None = None) -> web.Application:
+def make_app(
+    stores: Sequence[Store],
+    registries: Sequence[Registry],
+    settings: Settings,
+    token: str | None = None,
+) -> web.Application:
     metrics, memory = _Metrics(), Memory()
-    objects, files = Objects(registry, metrics.fetched), Mirror(registry)
+    objects, files = Objects(stores, settings, metrics.fetched), Mirror(registries)
     # A shared cache in front must not hand out what only a token may get.
     audience = "private" if token else "public"
     immutable = f"{audience}, max-age={_YEAR_SECONDS}, immutable"
@@ -67,8 +80,10 @@ def make_app(registry: Registry, token: str | None = None) -> web.Application:
             raise
         except ArtifactError as error:
             # The cause names paths and upstreams, which are the operator's business.
-            print(f"artifact-sync: {error}", file=sys.stderr, flush=True)
+            _log(str(error))
             response = _refusal(502, "no store gave an intact copy; see the service's log")
+        if response.status == 404:
+            _log(f"miss: {request.path[:_LOGGED_CHARS]!a} for {request.remote}")
         metrics.requests.labels(response.status).inc()
         metrics.sent_bytes.inc(0 if request.method == "HEAD" else response.content_length or 0)
         return response
@@ -84,12 +99,15 @@ def make_app(registry: Registry, token: str | None = None) -> web.Application:
         return await _send(request, body, lasting)
 
     async def tree_file(request: web.Request) -> web.StreamResponse:
-        found = await asyncio.to_thread(files.find, request.path)
-        if found is None:
-            return _refusal(404, "no such object")
-        if not isinstance(found, Listing):
-            return await _send(request, Body.of(found), immutable)
-        return await _send(request, Body.of(found.html), "no-cache", "text/html; charset=utf-8")
+        def find() -> Body | None:
+            data = files.read(request.path)
+            return None if data is None else Body.of(data)
+
+        if body := await memory.get(request.path, find):
+            return await _send(request, body, immutable)
+        if page := await asyncio.to_thread(files.listing, request.path):
+            return await _send(request, Body.of(page), "no-cache", "text/html; charset=utf-8")
+        return _refusal(404, "no such object")
 
     async def health(request: web.Request) -> web.Response:
         return web.Response(text="ok\n", headers={"Cache-Control": "no-store"})
@@ -107,13 +125,13 @@ def make_app(registry: Registry, token: str | None = None) -> web.Application:
 
 
 def serve(app: web.Application, host: str, port: int, announce: Callable[[str], None]) -> None:
-    """Runs until SIGINT or SIGTERM. `announce` is told the URL once connections are accepted."""
+    """Ends the process on SIGINT or SIGTERM. `announce` gets the URL once it is served."""
 
     async def run() -> None:
         stop = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=10)
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS)
         await runner.setup()
         try:
             await web.TCPSite(runner, host, port, backlog=_BACKLOG).start()
@@ -122,6 +140,9 @@ def serve(app: web.Application, host: str, port: int, announce: Callable[[str], 
             await stop.wait()
         finally:
             await runner.cleanup()
+        # Python would wait for the threads that are blocked on an upstream.
+        abandon_temporaries()
+        os._exit(0)
 
     # Each client is a descriptor, and the usual soft limit is only 1,024.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -148,17 +169,19 @@ async def _send(
             if not span:
                 return web.Response(status=416, headers={"Content-Range": f"bytes */{body.size}"})
             headers["Content-Range"] = f"bytes {span.start}-{span.stop - 1}/{body.size}"
-    if body.data is not None:
+    if body.data is not None and len(span) <= _CHUNK_BYTES:
         return web.Response(status=status, headers=headers, body=body.data[span.start : span.stop])
 
+    # Each write waits for the client, so a slow one holds only a chunk of its own.
     response = web.StreamResponse(status=status, headers=headers)
     response.content_length = left = len(span)
-    with body.open() as file:
+    with body.open() if body.data is None else io.BytesIO(body.data) as file:
         file.seek(span.start)
         with suppress(ConnectionError):
             await response.prepare(request)
             while left and request.method != "HEAD":
-                chunk = await asyncio.to_thread(file.read, min(left, limits.MIB))
+                read = partial(file.read, min(left, _CHUNK_BYTES))
+                chunk = await asyncio.to_thread(read) if body.data is None else read()
                 if not chunk:
                     response.force_close()  # The client then sees a cut body, and asks again.
                     break
@@ -171,6 +194,10 @@ def _has_token(request: web.Request, token: str) -> bool:
     scheme, _, given = request.headers.get("Authorization", "").partition(" ")
     matches = hmac.compare_digest(given.strip().encode(errors="replace"), token.encode())
     return matches and scheme.lower() == "bearer"
+
+
+def _log(text: str) -> None:
+    print(f"artifact-sync: {text}", file=sys.stderr, flush=True)
 
 
 def _refusal(status: int, text: str) -> web.Response:

@@ -9,13 +9,13 @@ import math
 import re
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
-from artifact_loader.registry import Registry
+from artifact_loader.settings import Settings
 from artifact_loader.store.index import Index, index_of, merge_index, wanted_index
 from artifact_loader.store.layout import PACKED_NAME
 from artifact_loader.store.mirrors import Answer, explain
@@ -27,7 +27,8 @@ from kernel_meta import limits
 from kernel_meta.errors import CacheError, FormatError
 from kernel_meta.table import Table
 
-_IN_MEMORY_BYTES = 8 * limits.MIB
+# A slow client keeps its body alive, so a larger one is sent from the disk.
+_IN_MEMORY_BYTES = limits.MIB
 _MAX_KEPT_BYTES = 256 * limits.MIB
 _ENTRY_BYTES = 512
 _SEARCHES_AT_ONCE = 64
@@ -48,11 +49,13 @@ class Body(NamedTuple):
 
 
 class Objects:
-    def __init__(self, registry: Registry, on_upstream: Callable[[int], None]) -> None:
+    def __init__(
+        self, stores: Sequence[Store], settings: Settings, on_upstream: Callable[[int], None]
+    ) -> None:
         """`on_upstream` is told the size of each object that was fetched from a remote store."""
-        self._search = search = Search(registry.stores, registry.settings, reads_cache=False)
+        self._search = search = Search(stores, settings, reads_cache=False)
         # The cache is shown only where it stands for a remote store: it may hold others' kernels.
-        search.local += [search.cache] * (len(search.local) < len(registry.stores))
+        search.local += [search.cache] * (len(search.local) < len(stores))
         self._on_upstream = on_upstream
 
     def find(self, name: str) -> Body | None:
