@@ -17,9 +17,8 @@ from artifact_loader.store.search import Search
 from artifact_loader.transports import open_store
 from artifact_loader.transports.base import Missing
 from kernel_meta.errors import StoreUnavailable
-from kernel_meta.importers import checksums
 from kernel_meta.importers.flashinfer import KERNEL_MAP
-from kernel_meta.importers.sources import Pins
+from kernel_meta.importers.flashinfer.pins import CHECKSUMS, Pins, read_checksums
 
 _CONNECTIONS = 16
 
@@ -48,10 +47,10 @@ def downloaded(
 
         files: dict[str, str] = {}
         for pin in pins.for_families(families):
-            name = f"{pin.folder}/{checksums.NAME}"
+            name = f"{pin.folder}/{CHECKSUMS}"
             fetch((name, pin.sha256))
             with suppress(FileNotFoundError):
-                listed = checksums.read_checksums(Path(folder, name).read_bytes(), name, pin.sha256)
+                listed = read_checksums(Path(folder, name).read_bytes(), name, pin.sha256)
                 files |= {f"{pin.folder}/{path}": sha for path, sha in listed.hashes.items()}
                 if pins.kernel_map and pin.name == "DEEPGEMM":
                     files[f"{pin.folder}/{KERNEL_MAP}"] = pins.kernel_map

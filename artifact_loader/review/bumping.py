@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from artifact_loader.files import writing_output
-from artifact_loader.manifest import read_signatures
+from artifact_loader.flashinfer.pins import rewrite_pins
 from artifact_loader.manifest.writer import write_pins
 from artifact_loader.registry import Registry
 from artifact_loader.review.checking import check_registry, prove, stores_to_prove, with_stores
 from artifact_loader.review.comparing import compare_manifests
-from artifact_loader.review.flashinfer_pins import rewrite_pins
 from kernel_meta.analysis.diff import FamilyDiff
 from kernel_meta.analysis.diff import formats as diff_formats
 from kernel_meta.analysis.presence import Requirement
@@ -25,12 +24,12 @@ _CHECK_BYTES = 16000
 
 class Proposal(NamedTuple):
     pins: Mapping[str, str]
-    """Those that move."""
+    """Only the pins that move are here."""
     result: check_formats.Result
     families: Sequence[FamilyDiff]
     remarks: Sequence[str]
     files: Mapping[str, bytes]
-    """Others that change with the manifest."""
+    """These files change together with the manifest."""
 
     @property
     def title(self) -> str:
@@ -75,7 +74,7 @@ def propose(
     remarks = [
         f"no requirement names {name}" for name in moved if name not in checked and len(new[name])
     ]
-    if read_signatures(manifest):
+    if manifest.signatures:
         remarks.append("the manifest must be signed again")
     files = {}
     if artifacts:

@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from kernel_meta.errors import StoreUnavailable
-from kernel_meta.table import Table
 
 CONNECT_SECONDS = 4.0
 
@@ -61,7 +60,7 @@ class Listed(NamedTuple):
 
 class Readable(Protocol):
     def read(self, size: int, /) -> bytes:
-        """At most `size` bytes, and none only at the end. Fewer only if the store is remote."""
+        """Gives no bytes only at the end, and fewer than `size` only if the store is remote."""
 
 
 class Store(ABC):
@@ -87,16 +86,12 @@ class Store(ABC):
         with self.open(name) as source:
             return sum(map(len, iter(lambda: source.read(1 << 20), b"")))
 
-    def plain_names(self, table: Table, sha256: str) -> list[str]:
-        """Where a store that is laid out in another way keeps this blob as a file of its own."""
-        return []
-
     def names(self, folder: str) -> list[str]:
-        """The objects in a folder, if this store can list them. Loading never needs it."""
+        """Lists a folder, if this store can. Loading never needs it."""
         return []
 
     def listing(self, folder: str) -> list[Listed]:
-        """As `names`, with sizes and dates. A store that cannot list fails."""
+        """Lists a folder with sizes and dates, or fails if this store cannot."""
         raise StoreFailure("it cannot be listed; name the folder or bucket behind it")
 
     def delete(self, name: str) -> None:

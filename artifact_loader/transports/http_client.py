@@ -1,4 +1,4 @@
-"""Requests to one server. Credentials go to its origin alone, and into no message."""
+"""A store behind any HTTP(S) server. Credentials go to its origin alone, and into no message."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import http.client
 import re
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
-from urllib.parse import SplitResult, unquote_to_bytes
+from urllib.parse import SplitResult, quote, unquote_to_bytes
 
 import requests
 import urllib3
@@ -21,6 +21,7 @@ from artifact_loader.settings import Settings
 from artifact_loader.transports.base import (
     CONNECT_SECONDS,
     Readable,
+    Store,
     StoreFailure,
     Transient,
     Unreachable,
@@ -35,6 +36,21 @@ _FIRST_ANSWER_SECONDS = 5.0
 _CONNECTIONS = 64
 _WORTH_RESUMING_BYTES = 1 << 20
 _ERRORS = (OSError, ValueError, urllib3.exceptions.HTTPError)
+
+
+class HttpStore(Store):
+    def __init__(self, url: str, settings: Settings) -> None:
+        self.location = without_secrets(url)
+        self._client = HttpClient(url, settings)
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[Readable]:
+        with self._client.send("GET", f"{self.location.rstrip('/')}/{quote(name)}") as response:
+            check_status(response)
+            yield self._client.body(response)
+
+
+connect = HttpStore
 
 
 class HttpClient:
@@ -77,7 +93,7 @@ class HttpClient:
         return _Body(response, self._timeout_seconds, self._rest_of)
 
     def _rest_of(self, response: requests.Response, offset: int) -> requests.Response | None:
-        """The same object from `offset` on, if the server has ranges."""
+        """Asks for the same object from `offset` on, if the server has ranges."""
         if "Content-Encoding" in response.headers:
             return None
         request = response.request.copy()

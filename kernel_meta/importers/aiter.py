@@ -15,8 +15,8 @@ from kernel_meta import limits
 from kernel_meta.columns import Value
 from kernel_meta.errors import InputError
 from kernel_meta.importers import roles
-from kernel_meta.importers.listing import ListedFile, ListedRow, Listing, Note
-from kernel_meta.importers.trees import CELLS, Tree, decode_text, relative_path
+from kernel_meta.importers.drafting import ListedFile, ListedRow, Listing, Note
+from kernel_meta.importers.trees import Tree, decode_text, relative_path
 
 FORMAT = "aiter"
 
@@ -34,7 +34,7 @@ class _Record(NamedTuple):
 
 
 def find_files(tree: Tree) -> dict[str, str]:
-    """From each path that starts at its architecture's folder, to its path in the tree."""
+    """Maps each path that starts at its architecture's folder to its path in the tree."""
     found: dict[str, str] = {}
     above = "/".join(tree.location.resolve().parts[-3:])
     for path in sorted(tree.paths):
@@ -48,7 +48,7 @@ def find_files(tree: Tree) -> dict[str, str]:
 
 
 def list_families(tree: Tree, note: Note, only_table: str | None = None) -> list[Listing]:
-    """One family for each name of a table, as aiter merges them, and the rest by folder."""
+    """Tables of one name are one family, as in aiter. Other files go by their folder."""
     paths = find_files(tree)
     files = {
         path: ListedFile(tree.where(at), functools.partial(tree.read, at), arch=_target(path))
@@ -89,8 +89,10 @@ def _listing(
     note: Note,
 ) -> Listing:
     columns = sorted({column for record in records for column in record.cells})
-    if len(columns) * len(records) > CELLS:
-        raise InputError(f"the tables named {name} are over the limit of {CELLS} cells")
+    if len(columns) * len(records) > limits.TABLE_CELLS:
+        raise InputError(
+            f"the tables named {name} are over the limit of {limits.TABLE_CELLS} cells"
+        )
     declared = [
         roles.declare_column(column, _cells(column, records, note), roles.AITER, records[0].where)
         for column in columns
@@ -157,7 +159,7 @@ def _read_table(text: str, where: str, folder: str) -> Iterator[_Record]:
 
 
 def _lines(text: str, where: str) -> Iterator[tuple[str, list[str]]]:
-    """The place and cells of each row that is not empty."""
+    """Yields the place and cells of each row that is not empty."""
 
     def blank(comment: re.Match[str]) -> str:
         if comment[0].startswith("/*") and not comment[0].endswith("*/"):

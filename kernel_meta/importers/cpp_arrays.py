@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import re
 import sys
 from collections.abc import Iterator
@@ -9,18 +10,25 @@ from typing import NamedTuple
 
 from kernel_meta import limits
 from kernel_meta.errors import InputError
-from kernel_meta.importers.cpp_source import LABEL, NESTING, preprocess
-from kernel_meta.importers.trees import CELLS
 
-VALUE_CHARS = 4096
+_LABEL = r"/\*\s*+(m[A-Z0-9]\w*+)\s*+\*/"
+"""A comment such as `/* mTileM */`. These stay, for nothing else names a GEMM option."""
 
+_STRING_OR_COMMENT = re.compile(
+    rf'"(?:[^"\\\n]|\\.)*+"?|//.*|(?!{_LABEL})/\*(?s:.*?)(?:\*/|\Z)',
+)
+_DIRECTIVE = re.compile(r"^[ \t]*+#[ \t]*+(\w*+)((?:\\\n|.)*+)", re.MULTILINE)
+_DEFINITION = re.compile(r"(\w++)\s++(\S.{0,127})")
+_EXCLUDED = re.compile(r"(!?)defined\(?EXCLUDE_\w+\)?")
+_PLAIN_BRANCHES = (("else", True), ("else", False), ("elif", True))
+_TOO_LONG = f"is over {limits.HEADER_VALUE_CHARS} characters"
 _STRUCT = re.compile(r"\bstruct\s++(\w++)\s*+\{")
 _ARRAY = re.compile(r"(\}|\b\w++)\s*+(?:const\s++)?\b(\w++)\s*+\[\s*+(\w*+)\s*+\]\s*+=\s*+\{")
 _STRUCT_OR_ARRAY = re.compile(f"{_STRUCT.pattern}|{_ARRAY.pattern}")
 _MEMBER_PART = re.compile(r'"[^"\n]*+"|[{};]|[^{};"]++')
 _FIELD = re.compile(r"[^(=]*?[\s*&](\w++)\s*+(?:=.*)?|[^(=]*+\(\s*\*\s*(\w+)\s*\).*", re.DOTALL)
 _ITEM = re.compile(
-    rf'\s*+(?:{LABEL}\s*+)?(?:(\{{)|(\}})\s*+,?|((?:"(?:[^"\\\n]|\\.)*+"|[^{{}},"#;]++)++),?|(.|\Z))'
+    rf'\s*+(?:{_LABEL}\s*+)?(?:(\{{)|(\}})\s*+,?|((?:"(?:[^"\\\n]|\\.)*+"|[^{{}},"#;]++)++),?|(.|\Z))'
 )
 
 
@@ -28,7 +36,7 @@ class Braces(NamedTuple):
     """One braced list: a row, or a list inside one."""
 
     line: int
-    """Of the row that it belongs to."""
+    """This is the line of the row that it belongs to."""
     values: list[str | Braces]
     labels: list[str | None]
 
@@ -37,7 +45,7 @@ class Array(NamedTuple):
     name: str
     type: str
     fields: list[str]
-    """Empty if the struct is declared in another header."""
+    """They are empty if the struct is declared in another header."""
     rows: list[Braces]
 
 
@@ -68,7 +76,7 @@ class _Reader:
         self._cells = self._lists = 0
 
     def fields(self, start: int) -> tuple[list[str], int]:
-        """The data members of the struct whose body starts here, and where its `}` is."""
+        """Returns the data members of the struct whose body starts here, and where its `}` is."""
         fields: list[str] = []
         depth, declaration = 0, ""
         for part in _MEMBER_PART.finditer(self._code, start):
@@ -79,38 +87,42 @@ class _Reader:
                 if "(" in declaration:  # A method's body ends it with no semicolon.
                     declaration = ""
             elif depth == 0 and part[0] == ";":
-                declaration = re.sub(LABEL, " ", declaration).strip()
+                declaration = re.sub(_LABEL, " ", declaration).strip()
                 field = _FIELD.fullmatch(declaration)
                 if field and not re.match(r"(static|using|typedef|enum|struct)\b", declaration):
                     fields.append(field[1] or field[2])
                 declaration = ""
             elif depth == 0:
                 declaration += " ".join(part[0].split()) + " "
-                if len(declaration) > VALUE_CHARS:
-                    raise self._error(part.start(), f"a member is over {VALUE_CHARS} characters")
+                if len(declaration) > limits.HEADER_VALUE_CHARS:
+                    raise self._error(part.start(), f"a member {_TOO_LONG}")
         raise self._error(start, "the struct never ends; the file may be cut short")
 
     def rows(self, start: int) -> tuple[list[Braces], int]:
-        """The braced rows of the array whose body starts here, and where it ends."""
+        """Returns the braced rows of the array whose body starts here, and where it ends."""
         array = Braces(0, [], [])
         current, outer = array, list[Braces]()
         for item in _ITEM.finditer(self._code, start):
             label, opens, closes, value, stray = item.groups()
             self._cells += 1
-            if self._cells > CELLS:
-                raise self._error(item.end(), f"the tables are over the limit of {CELLS} cells")
+            if self._cells > limits.TABLE_CELLS:
+                raise self._error(
+                    item.end(), f"the tables are over the limit of {limits.TABLE_CELLS} cells"
+                )
             if value:
                 value = value.rstrip()
-                if len(value) > VALUE_CHARS:
-                    raise self._error(item.end(), f"a value is over {VALUE_CHARS} characters")
+                if len(value) > limits.HEADER_VALUE_CHARS:
+                    raise self._error(item.end(), f"a value {_TOO_LONG}")
                 if len(outer) == 1:
                     value = self._macros.get(value, value)
                 # Most cells repeat, and a table has half a million.
                 current.values.append(sys.intern(value))
                 current.labels.append(label and sys.intern(label))
             elif opens:
-                if len(outer) >= NESTING:
-                    raise self._error(item.end(), f"braces nest over the limit of {NESTING}")
+                if len(outer) >= limits.HEADER_NESTING:
+                    raise self._error(
+                        item.end(), f"braces nest over the limit of {limits.HEADER_NESTING}"
+                    )
                 self._lists += 1
                 if self._lists > limits.ENTRIES:
                     raise self._error(
@@ -150,3 +162,64 @@ class _Reader:
     def _error(self, at: int, cause: str) -> InputError:
         line = self._code.count("\n", 0, at) + 1
         return InputError(f"{self._where}:{line}: {cause}")
+
+
+class _Conditional(NamedTuple):
+    outer_active: bool
+    holds: bool | None
+    """It is None if it depends on the build."""
+
+
+def preprocess(text: str, where: str) -> tuple[str, dict[str, str]]:
+    """Returns the code and macros as a build for every architecture sees them, line for line.
+
+    A directive that we cannot follow stays, for the table reader to refuse.
+    """
+    text = _without_comments(text)
+    pieces: list[str] = []
+    macros: dict[str, str] = {}
+    opened: list[_Conditional] = []
+    active, at = True, 0
+    for directive in _DIRECTIVE.finditer(text):
+        before, at = text[at : directive.start()], directive.end()
+        pieces.append(before if active else _blank(before))
+        word, rest = directive[1], directive[2].replace("\\\n", " ").strip()
+        understood = word != "include" or not active
+        if word in ("if", "ifdef", "ifndef"):
+            if len(opened) >= limits.HEADER_NESTING:
+                raise InputError(f"{where} nests #if over the limit of {limits.HEADER_NESTING}")
+            opened.append(_Conditional(active, _holds(word, rest)))
+            active = active and opened[-1].holds is not False
+        elif word in ("elif", "else", "endif"):
+            if not opened:
+                line = text.count("\n", 0, at) + 1
+                raise InputError(f"{where}:{line}: #{word} has no #if")
+            outer_active, holds = opened.pop() if word == "endif" else opened[-1]
+            active = outer_active and (word == "endif" or holds is False)
+            understood = word == "endif" or not outer_active or (word, holds) in _PLAIN_BRANCHES
+        elif word == "define" and active and (definition := _DEFINITION.fullmatch(rest)):
+            macros[definition[1]] = definition[2]
+        pieces.append(("" if understood else f"#{word}") + _blank(directive[0]))
+    if opened:
+        raise InputError(f"{where} ends inside an #if; it may be cut short")
+    return "".join([*pieces, text[at:]]), macros
+
+
+def _without_comments(text: str) -> str:
+    bare, at = io.StringIO(), 0
+    for found in _STRING_OR_COMMENT.finditer(text):
+        if not found[0].startswith('"'):
+            bare.write(text[at : found.start()] + _blank(found[0]))
+            at = found.end()
+    return bare.getvalue() + text[at:]
+
+
+def _holds(word: str, condition: str) -> bool | None:
+    test = {"if": "", "ifdef": "defined", "ifndef": "!defined"}[word] + "".join(condition.split())
+    if excluded := _EXCLUDED.fullmatch(test):
+        return bool(excluded[1])
+    return {"0": False, "1": True}.get(test)
+
+
+def _blank(text: str) -> str:
+    return "\n" * text.count("\n") or " "

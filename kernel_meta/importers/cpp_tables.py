@@ -12,28 +12,41 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from kernel_meta import expression
+from kernel_meta import expression, limits
 from kernel_meta.columns import Column, Value
+from kernel_meta.dtypes import dtype_name
 from kernel_meta.errors import InputError, RequestError
 from kernel_meta.importers import roles
-from kernel_meta.importers.cpp_arrays import Array, Braces, read_arrays
-from kernel_meta.importers.gemm_names import EnumNames, common_dtypes, read_enum_names
-from kernel_meta.importers.listing import ListedRow
+from kernel_meta.importers.cpp_arrays import Array, Braces, preprocess, read_arrays
+from kernel_meta.importers.drafting import ListedRow
 from kernel_meta.importers.trees import Tree
 from kernel_meta.names import parse_digest
 
-TABLES = 64
+EnumNames = dict[str, dict[int, str]]
+"""The key is the enum's own name, without namespaces."""
 
-_NOT_COLUMNS = {
-    "sm",
-    "cubin",
-    "cubin_size",
-    "func_name",
-    "shared_mem_bytes",
-    "threads_per_cta",
-    "sha256",
-    "launcher",
+_ENUM = re.compile(r"\benum\s++class\s++(\w++)[\w\s:]{0,64}\{([^{}]*+)\}")
+_ENUMERATOR = re.compile(r"(\w+)(?:\s*=\s*([0-9]{1,9})u?)?")
+_ENCODED_DTYPE = re.compile(r"\b(\w++)\s*+=\s*+TLLM_ENCODE_DTYPE\(([^()]*+)\)")
+# The fields are block format, signed, integer, width and id.
+_DTYPE_SHIFTS = (24, 20, 16, 8, 0)
+_FP32 = 0x0102008
+
+# These serve releases that ship no headers.
+_COMMON_DTYPES = {
+    0x0101000: "bf16",
+    0x1100402: "e2m1",
+    0x0100805: "e4m3",
+    0x0100806: "e5m2",
+    0x0101007: "fp16",
+    _FP32: "fp32",
+    0x0110809: "int8",
+    0x110040C: "mxe2m1",
+    0x110080D: "mxe4m3",
+    0x111040E: "mxint4",
 }
+_GEMM_FACTS = ("cubin", "cubin_size", "shared_mem_bytes", "func_name", "threads_per_cta", "sha256")
+_NOT_COLUMNS = {*_GEMM_FACTS, "sm", "launcher"}
 _NULL = ("nullptr", "NULL", "0")
 _CAST = re.compile(r"(?:\w++::)*+(\w++)\s*+\(\s*+(-?[0-9]{1,18})u?\s*+\)")
 
@@ -50,14 +63,14 @@ def read_cpp_tables(tree: Tree, path: str, trusted: Iterable[str]) -> list[CppTa
     where = tree.where(path)
     tables: list[CppTable] = []
     for array in read_arrays(tree.text(path), where):
-        if len(tables) >= TABLES:
-            raise InputError(f"{where} is over the limit of {TABLES} tables")
+        if len(tables) >= limits.HEADER_TABLES:
+            raise InputError(f"{where} is over the limit of {limits.HEADER_TABLES} tables")
         if array.rows and "mFuncName" in array.fields:
             tables.append(_attention_table(array, where))
         elif array.rows and array.type.endswith("Config"):
             folder = posixpath.join(posixpath.dirname(path), "")
             beside = [p for p in trusted if p.startswith(folder) and p.endswith(".h")]
-            names = read_enum_names(tree, set(beside) - {path})
+            names = _enum_names(tree, set(beside) - {path})
             tables.append(_gemm_table(array, names, where))
         elif array.rows and "MetaInfo" in array.type:
             raise InputError(f"{where}: no struct {array.type} with an mFuncName precedes its rows")
@@ -104,7 +117,7 @@ def _gemm_table(array: Array, names: EnumNames, header: str) -> CppTable:
     options = _by_name(roles.column_names(list(map(str, blocks[0].labels)), header), blocks)
     if "Dtype" not in names:
         casts = map(_CAST.fullmatch, set().union(*options.values()))
-        names = names | {"Dtype": common_dtypes(int(c[2]) for c in casts if c and c[1] == "Dtype")}
+        names = names | {"Dtype": _common_dtypes(int(c[2]) for c in casts if c and c[1] == "Dtype")}
     declared = [
         _option_column(name, cells, names, header)
         for name, cells in options.items()
@@ -113,15 +126,7 @@ def _gemm_table(array: Array, names: EnumNames, header: str) -> CppTable:
 
     def facts(at: int) -> dict[str, str]:
         values = [_flat(value) for value in array.rows[at].values[:6]]
-        order = (
-            "cubin",
-            "cubin_size",
-            "shared_mem_bytes",
-            "func_name",
-            "threads_per_cta",
-            "sha256",
-        )
-        named = dict(zip(order, values, strict=False))
+        named = dict(zip(_GEMM_FACTS, values, strict=False))
         if not named.get("sha256", "").startswith('"'):  # The oldest tables have no hash.
             named.pop("sha256", None)
         return named | {"sm": _flat(array.rows[at].values[-1])}
@@ -242,3 +247,44 @@ def _target(text: str, where: str) -> str:
 def _family_name(array: str) -> str:
     name = re.sub(r"^s(?=[A-Z])|[Tt]llmGen|KernelMetaInfos?|List$", "", array)
     return re.sub(r"^mha", "fmha", roles.column_name(name)) or "kernels"
+
+
+def _enum_names(tree: Tree, headers: Iterable[str]) -> EnumNames:
+    found: dict[str, list[dict[int, str]]] = {}
+    for path in headers:
+        code, _ = preprocess(tree.text(path), tree.where(path))
+        for enum, body in _ENUM.findall(code):
+            found.setdefault(enum, []).append(_dtypes(body) or _enumerators(body))
+    # Two namespaces may give one name to different enums; those keep their numbers.
+    return {
+        enum: all_[0] if all_.count(all_[0]) == len(all_) else {} for enum, all_ in found.items()
+    }
+
+
+def _common_dtypes(used: Iterable[int]) -> dict[int, str]:
+    """None are known if fp32 has another id than today, since the others have then moved too."""
+    moved = any(number >> 8 == _FP32 >> 8 and number != _FP32 for number in used)
+    return {} if moved else _COMMON_DTYPES
+
+
+def _dtypes(body: str) -> dict[int, str]:
+    names: dict[int, str] = {}
+    for name, arguments in _ENCODED_DTYPE.findall(body):
+        traits = re.findall(r"\b[0-9]{1,3}(?=u?\b)", arguments)
+        if len(traits) == len(_DTYPE_SHIFTS):
+            number = sum(int(t) << shift for t, shift in zip(traits, _DTYPE_SHIFTS, strict=True))
+            names[number] = dtype_name(name)
+    return names
+
+
+def _enumerators(body: str) -> dict[int, str]:
+    """None are known if one is computed, since those after it would be miscounted."""
+    names: dict[int, str] = {}
+    number = -1
+    for written in filter(None, map(str.strip, body.split(","))):
+        enumerator = _ENUMERATOR.fullmatch(written)
+        if enumerator is None:
+            return {}
+        number = int(enumerator[2]) if enumerator[2] else number + 1
+        names.setdefault(number, roles.column_name(enumerator[1]))
+    return names

@@ -1,4 +1,4 @@
-"""Reads each file of a listing once, checks it against what was listed, and drafts the family."""
+"""A listing is what a foreign tree says of a family. Drafting checks it against the files."""
 
 from __future__ import annotations
 
@@ -6,23 +6,55 @@ import hashlib
 import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from kernel_meta.arch import Device, parse_target, runs_on
-from kernel_meta.binaries.image import Image
-from kernel_meta.binaries.impostors import describe_impostor
-from kernel_meta.binaries.inspection import find_kernel, read_images
-from kernel_meta.columns import Column
+from kernel_meta.binaries import Image, describe_impostor, find_kernel, read_images
+from kernel_meta.columns import Column, Value
 from kernel_meta.errors import BinaryError, InputError, IntegrityError
-from kernel_meta.importers.listing import ListedFile, ListedRow, Listing, Note
-from kernel_meta.model import Blob, Contents, Draft, Kernel, Row
+from kernel_meta.model import Blob, Contents, Draft, Json, Kernel, Row
 
 TIE_BREAKER = Column("kernel", "str", tuning=True)
 
 _BINARY_SUFFIXES = (".cubin", ".fatbin", ".co", ".hsaco")
 _MAX_THREADS = 8
+
+
+Note = Callable[[str], None]
+"""It tells the user of something that is worth knowing but is no error."""
+
+
+class ListedFile(NamedTuple):
+    where: str
+    read: Callable[[], bytes] | None
+    """It is None if the tree lacks the file."""
+    sha256: str = ""
+    """It is empty if the source gives none."""
+    arch: str = ""
+    """This is the target that its folder stands for, if any."""
+
+
+class ListedRow(NamedTuple):
+    where: str
+    arch: str
+    """It is empty if only the binary tells."""
+    values: Mapping[str, Value]
+    symbol: str | None
+    """None stands for the binary's only kernel."""
+    path: str = ""
+    sha256: str = ""
+    threads: int = 0
+    shared_bytes: int = 0
+
+
+class Listing(NamedTuple):
+    name: str
+    columns: Sequence[Column]
+    rows: Sequence[ListedRow]
+    files: Mapping[str, ListedFile]
+    about: Json
 
 
 class _Scanned(NamedTuple):
@@ -41,7 +73,7 @@ def draft_family(listing: Listing, note: Note, table_only: bool = False) -> Draf
         for listed in listing.rows
         if listed.arch or listed.path in scanned
     ]
-    columns, distinct = _told_apart(listing.columns, rows, note)
+    columns, distinct = _with_tie_breaker(listing.columns, rows, note)
     hashes = {path: file.sha256 for path, file in files.items() if file.sha256}
     hashes |= {path: found.blob.sha256 for path, found in scanned.items()}
     blobs = [found.blob for found in scanned.values()]
@@ -54,7 +86,7 @@ def draft_family(listing: Listing, note: Note, table_only: bool = False) -> Draf
 
 
 def check_hash(data: bytes, listed: str, where: str) -> str:
-    """The hash of the data, which must be the listed one if there is one."""
+    """Returns the hash of the data, which must be the listed one if there is one."""
     found = hashlib.sha256(data).hexdigest()
     if listed and found != listed:
         impostor = describe_impostor(data)
@@ -95,8 +127,8 @@ def _row(listed: ListedRow, scanned: _Scanned | None) -> Row:
     if scanned:
         arch, built = _settle_arch(arch, scanned)
         where = f"{listed.where}: {listed.path}"
-        kernel, min_driver = find_kernel(scanned.images, listed.symbol, built, where)
-        kernel = kernel._replace(sha256=scanned.blob.sha256)
+        facts = find_kernel(scanned.images, listed.symbol, built, where)
+        kernel, min_driver = facts.kernel._replace(sha256=scanned.blob.sha256), facts.min_driver
         if 0 < kernel.threads < listed.threads:
             raise BinaryError(f"{where} takes {kernel.threads} threads, not {listed.threads}")
     threads = listed.threads or kernel.threads
@@ -105,7 +137,7 @@ def _row(listed: ListedRow, scanned: _Scanned | None) -> Row:
 
 
 def _settle_arch(declared: str, scanned: _Scanned) -> tuple[str, str]:
-    """The row's target and its binary's. Tables name a device, which several targets may serve."""
+    """Returns the row's target and its binary's, since tables name a device and not a target."""
     built = scanned.blob.arch
     if not declared:
         if not built:
@@ -118,7 +150,7 @@ def _settle_arch(declared: str, scanned: _Scanned) -> tuple[str, str]:
     return built if parse_target(built).chip == target.chip else declared, built
 
 
-def _told_apart(
+def _with_tie_breaker(
     columns: Sequence[Column], rows: Sequence[tuple[ListedRow, Row]], note: Note
 ) -> tuple[Sequence[Column], list[Row]]:
     """Where a source's columns do not tell its kernels apart, a further column names them."""

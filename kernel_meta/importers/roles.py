@@ -17,11 +17,11 @@ from kernel_meta.names import check_column_name
 
 class Roles(NamedTuple):
     tuning: str
-    """A pattern for the columns that change only speed or follow from others."""
+    """This pattern matches the columns that change only speed or follow from others."""
     defaults: Mapping[str, Value]
-    """For features that are off unless they are asked for."""
+    """These are for features that are off unless they are asked for."""
     dtypes: str
-    """A pattern for the columns that hold element types."""
+    """This pattern matches the columns that hold element types."""
 
 
 ATTENTION = Roles(
@@ -108,7 +108,7 @@ def column_names(written: Sequence[str], where: str) -> list[str]:
 
 
 def parse_cell(text: str) -> Value:
-    """An integer or a boolean if it is written as one; anything else stays as written."""
+    """Anything but an integer or a boolean stays as written."""
     if re.fullmatch(r"[+-]?(0|[1-9][0-9]{0,17})", text):
         return int(text)
     return {"true": True, "false": False}.get(text.lower(), text)
@@ -117,7 +117,7 @@ def parse_cell(text: str) -> Value:
 def declare_column(
     name: str, cells: Sequence[Value], roles: Roles, where: str
 ) -> tuple[Column, Sequence[Value]]:
-    """The column for these cells, and the cells as it holds them."""
+    """Returns the column for these cells, and the cells as it holds them."""
     try:
         check_column_name(name)
     except InputError as error:

@@ -12,15 +12,13 @@ from collections.abc import Iterator
 import zstandard
 
 from kernel_meta import limits
-from kernel_meta.binaries.impostors import describe_impostor
+from kernel_meta.binaries import describe_impostor
 from kernel_meta.errors import BinaryError, InputError
 from kernel_meta.importers.cpp_tables import read_cpp_tables
-from kernel_meta.importers.listing import ListedFile, Listing
+from kernel_meta.importers.drafting import ListedFile, Listing
 from kernel_meta.importers.trees import Tree
 
 FORMAT = "tensorrt-llm"
-# Real cubins are under 10 MB. Several are unpacked at once.
-UNPACKED_BYTES = 64 * limits.MIB
 
 _HEADERS = ("kernelmetainfo.h", "fmha_cubin.h")
 _PACKED = re.compile(r"(.+?)(?:[._]cu)?[._]cubin(?:\.tar\.zst|\.cpp)?")
@@ -57,13 +55,13 @@ def _list_header(tree: Tree, header: str) -> Iterator[Listing]:
 
 
 def _cubin_name(embedded_symbol: str) -> str:
-    """Empty for a kernel that TensorRT-LLM compiles from source."""
+    """The name is empty for a kernel that TensorRT-LLM compiles from source."""
     stem = _EMBEDDED.fullmatch(embedded_symbol)
     return f"{stem[1]}.cubin" if stem else ""
 
 
 def _unpack(tree: Tree, path: str) -> bytes:
-    data, where = tree.read(path, UNPACKED_BYTES), tree.where(path)
+    data, where = tree.read(path, limits.PACKED_CUBIN_BYTES), tree.where(path)
     if impostor := describe_impostor(data):
         hint = "; run `git lfs pull`, or import with --table-only" if "LFS" in impostor else ""
         raise BinaryError(f"{where} is {impostor}{hint}")
@@ -78,8 +76,10 @@ def _from_archive(data: bytes, where: str) -> bytes:
         archive = io.BytesIO()
         while chunk := reader.read(limits.MIB):
             archive.write(chunk)
-            if archive.tell() > UNPACKED_BYTES:
-                raise InputError(f"{where} unpacks to over the limit of {UNPACKED_BYTES} bytes")
+            if archive.tell() > limits.PACKED_CUBIN_BYTES:
+                raise InputError(
+                    f"{where} unpacks to over the limit of {limits.PACKED_CUBIN_BYTES} bytes"
+                )
         archive.seek(0)
         with tarfile.open(fileobj=archive, mode="r:") as tar:
             cubins = [member for member in tar if member.name.endswith(".cubin")]

@@ -12,16 +12,9 @@ from functools import cached_property
 from pathlib import Path
 
 from kernel_meta import limits
-from kernel_meta.binaries.impostors import describe_impostor
+from kernel_meta.binaries import describe_impostor
 from kernel_meta.errors import InputError
 from kernel_meta.names import check_path
-
-FILES = 2_000_000
-PATH_CHARS = 1024
-CELLS = 10_000_000
-TABLE_TEXT_BYTES = 64 * limits.MIB
-# Real wheels unpack to under 10 times their size.
-ZIP_RATIO, ZIP_ALLOWANCE_BYTES = 100, 64 * limits.MIB
 
 
 class Tree(ABC):
@@ -30,7 +23,7 @@ class Tree(ABC):
     @property
     @abstractmethod
     def paths(self) -> Collection[str]:
-        """Relative, with forward slashes."""
+        """They are relative, with forward slashes."""
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.paths)
@@ -50,7 +43,7 @@ class Tree(ABC):
             raise InputError(f"cannot read {self.where(path)}: {error}") from None
 
     def text(self, path: str) -> str:
-        return decode_text(self.read(path, TABLE_TEXT_BYTES), self.where(path))
+        return decode_text(self.read(path, limits.TABLE_TEXT_BYTES), self.where(path))
 
     def where(self, path: str) -> str:
         return f"{self.location}/{path}"
@@ -95,8 +88,10 @@ class ZipTree(Tree):
         members = [info for info in self._zip.infolist() if not info.filename.endswith("/")]
         _check_count(len(members), file)
         unpacked_bytes = sum(member.file_size for member in members)
-        if unpacked_bytes > ZIP_RATIO * file.stat().st_size + ZIP_ALLOWANCE_BYTES:
-            raise InputError(f"{file} unpacks to over the limit of {ZIP_RATIO} times its size")
+        if unpacked_bytes > limits.ZIP_RATIO * file.stat().st_size + limits.ZIP_ALLOWANCE_BYTES:
+            raise InputError(
+                f"{file} unpacks to over the limit of {limits.ZIP_RATIO} times its size"
+            )
         self._members: dict[str, zipfile.ZipInfo] = {}
         for member in members:
             path = relative_path(member.filename, str(file))
@@ -121,9 +116,13 @@ class ZipTree(Tree):
             return file.read(member.file_size)
 
 
+def open_tree(path: Path) -> Tree:
+    return FolderTree(path) if path.is_dir() else ZipTree(path)
+
+
 def relative_path(written: str, where: str) -> str:
-    if len(written) > PATH_CHARS:
-        raise InputError(f"{where}: a path is over the limit of {PATH_CHARS} characters")
+    if len(written) > limits.PATH_CHARS:
+        raise InputError(f"{where}: a path is over the limit of {limits.PATH_CHARS} characters")
     try:
         return check_path(written.removeprefix("./"))
     except InputError as error:
@@ -131,7 +130,7 @@ def relative_path(written: str, where: str) -> str:
 
 
 def decode_text(data: bytes, where: str) -> str:
-    """UTF-8 with or without a BOM; any line ending reads as a newline."""
+    """Text is UTF-8 with or without a BOM, and any line ending reads as a newline."""
     if impostor := describe_impostor(data):
         raise InputError(f"{where} is {impostor}")
     try:
@@ -141,8 +140,8 @@ def decode_text(data: bytes, where: str) -> str:
 
 
 def _check_count(count: int, location: Path) -> None:
-    if count > FILES:
-        raise InputError(f"{location} holds over the limit of {FILES} files")
+    if count > limits.TREE_FILES:
+        raise InputError(f"{location} holds over the limit of {limits.TREE_FILES} files")
 
 
 def _refuse_folder(error: OSError) -> None:

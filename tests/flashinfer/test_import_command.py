@@ -43,7 +43,7 @@ def test_a_server_gives_the_pins_of_its_tree(published, mirror, tmp_path, cache_
     assert read_manifest(tmp_path / "other.toml").pins == read_manifest(published.manifest).pins
     assert not any(path.endswith("/") for path in mirror.requests)
     assert mirror.count(CUBIN) <= 4
-    assert not list(cache_folder.glob(".import-*"))
+    assert not list(cache_folder.glob("v1/imports/*"))
 
 
 def test_a_server_is_asked_only_for_what_is_imported(release, mirror):

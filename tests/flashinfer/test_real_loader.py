@@ -12,7 +12,7 @@ import pytest
 
 from artifact_loader.cli.main import artifact_sync
 from artifact_loader.flashinfer import CubinLoader
-from kernel_meta.importers.sources import load_pins
+from kernel_meta.importers.flashinfer.pins import load_pins
 from tests.support import flashinfer_client, foreign
 from tests.support.foreign import FMHA, sha256
 

@@ -5,8 +5,7 @@ import pytest
 
 from kernel_meta.arch import Device
 from kernel_meta.errors import AmbiguousRequest, BinaryError, InputError, IntegrityError
-from kernel_meta.importers.flashinfer_pins import read_pins
-from kernel_meta.importers.sources import load_pins
+from kernel_meta.importers.flashinfer.pins import load_pins, read_pins
 from kernel_meta.resolve.resolver import Resolver
 from tests.support import foreign
 from tests.support.elf import cubin

@@ -5,10 +5,9 @@ import zipfile
 import pytest
 import zstandard
 
+from kernel_meta import limits
 from kernel_meta.errors import ArtifactError, InputError
-from kernel_meta.importers import cpp_arrays, trees
-from kernel_meta.importers.flashinfer_pins import read_pins
-from kernel_meta.importers.tensorrt_llm import UNPACKED_BYTES
+from kernel_meta.importers.flashinfer.pins import read_pins
 from tests.support import foreign
 from tests.support.fuzz import mutations
 
@@ -120,7 +119,7 @@ def test_zip_bomb(imported, tmp_path):
 def test_zstd_bomb(imported):
     packed = io.BytesIO()
     with zstandard.ZstdCompressor().stream_writer(packed, closefd=False) as writer:
-        for _ in range(2 * UNPACKED_BYTES >> 20):
+        for _ in range(2 * limits.PACKED_CUBIN_BYTES >> 20):
             writer.write(bytes(1 << 20))
     with pytest.raises(InputError, match="unpacks to over the limit"):
         imported(foreign.tensorrt_llm_tree() | {TRT_ARCHIVE: packed.getvalue()})
@@ -139,16 +138,16 @@ def test_zstd_bomb(imported):
 )
 def test_limits_of_a_header(imported, monkeypatch, body, cause):
     monkeypatch.setattr("kernel_meta.limits.ENTRIES", 1000)
-    monkeypatch.setattr(cpp_arrays, "CELLS", 5000)
+    monkeypatch.setattr(limits, "TABLE_CELLS", 5000)
     with pytest.raises(InputError, match=cause):
         imported({"kernelMetaInfo.h": f"Row rows[] = {{{body}}};".encode()})
 
 
 def test_limits_of_a_tree(imported, monkeypatch):
-    monkeypatch.setattr(trees, "TABLE_TEXT_BYTES", 100)
+    monkeypatch.setattr(limits, "TABLE_TEXT_BYTES", 100)
     with pytest.raises(InputError, match="over the limit of 100 bytes"):
         imported(foreign.tensorrt_llm_tree())
-    monkeypatch.setattr(trees, "FILES", 3)
+    monkeypatch.setattr(limits, "TREE_FILES", 3)
     with pytest.raises(InputError, match="over the limit of 3 files"):
         imported(foreign.aiter_tree())
 

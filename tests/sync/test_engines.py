@@ -21,10 +21,9 @@ from artifact_loader.publish.publisher import publish
 from artifact_loader.settings import read_settings
 from artifact_loader.store.destination import open_destination
 from artifact_loader.store.index import BlockRef, Index, wanted_index
-from artifact_loader.transports import open_store
+from artifact_loader.transports import RemoteStore, open_store
 from artifact_loader.transports.base import Missing, Transient, Unreachable
 from artifact_loader.transports.oci import OciStore
-from artifact_loader.transports.remote import RemoteStore
 from tests.support import real_servers
 from tests.support import server as faults
 from tests.support.syncing import all_read_right, entries, objects, release, snapshot

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 @pytest.fixture(autouse=True)
 def imported_once():
     import artifact_loader.cli.sync.pull
-    import artifact_loader.transports.http  # noqa: F401
+    import artifact_loader.transports.http_client  # noqa: F401
 
 
 def all_at_once(count, work):

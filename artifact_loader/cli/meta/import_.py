@@ -41,7 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from artifact_loader.flashinfer.download import downloaded
-    from kernel_meta.importers.sources import flashinfer_root, import_families, load_pins
+    from kernel_meta.importers.flashinfer import find_root
+    from kernel_meta.importers.flashinfer.pins import load_pins
+    from kernel_meta.importers.sources import import_families
 
     source = locate(args.source)
     pins = load_pins(args.artifacts) if args.artifacts else None
@@ -52,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
         tree = downloaded(source, pins, read_settings(), args.family, args.table_only)
     mirror = ""
     if args.in_place:
-        mirror = f"flashinfer+{source if is_url(source) else flashinfer_root(source).as_uri()}"
+        mirror = f"flashinfer+{source if is_url(source) else find_root(Path(source)).as_uri()}"
     with tree as path:
         drafts = import_families(
             path,

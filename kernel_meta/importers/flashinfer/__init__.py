@@ -7,17 +7,16 @@ import json
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from kernel_meta import limits
 from kernel_meta.columns import Column
 from kernel_meta.errors import InputError
-from kernel_meta.importers import checksums
 from kernel_meta.importers.cpp_tables import CppTable, read_cpp_tables
-from kernel_meta.importers.drafting import check_hash
-from kernel_meta.importers.flashinfer_pins import Pin, family_of_folder
-from kernel_meta.importers.listing import ListedFile, ListedRow, Listing, Note
-from kernel_meta.importers.trees import TABLE_TEXT_BYTES, Tree, relative_path
+from kernel_meta.importers.drafting import ListedFile, ListedRow, Listing, Note, check_hash
+from kernel_meta.importers.flashinfer.pins import CHECKSUMS, Pins, family_of_folder, read_checksums
+from kernel_meta.importers.trees import FolderTree, Tree, relative_path
 from kernel_meta.names import parse_digest
 
 FORMAT = "flashinfer"
@@ -41,20 +40,22 @@ def find_folders(tree: Tree) -> list[str]:
     folders = set()
     for path in tree.paths:
         parent, name = posixpath.split(path)
-        if name == checksums.NAME or (parent.endswith("deep-gemm") and name.endswith(".cubin")):
+        if name == CHECKSUMS or (parent.endswith("deep-gemm") and name.endswith(".cubin")):
             folders.add(parent)
         elif f"/{path}".lower().endswith(f"/{_HEADER}"):
             folders.add(posixpath.dirname(parent))
     return sorted(folders)
 
 
-def find_root(tree: Tree) -> Path | None:
-    """The one folder on disk below which every file has its path in a FlashInfer store."""
-    roots = set()
-    for local in find_folders(tree) if tree.location.is_dir() else ():
-        whole, stored = tree.location.absolute() / local, Path(_store_folder(tree, local))
+def find_root(source: Path) -> Path:
+    """Finds the folder in or above `source` that can serve as a FlashInfer repository."""
+    tree, roots = FolderTree(source), set()
+    for local in find_folders(tree) if source.is_dir() else ():
+        whole, stored = source.absolute() / local, Path(_store_folder(tree, local))
         roots.add(whole.parents[len(stored.parts) - 1])
-    return roots.pop() if len(roots) == 1 else None
+    if len(roots) != 1:
+        raise InputError(f"{source} is not a folder in FlashInfer's layout")
+    return roots.pop()
 
 
 def list_families(tree: Tree, note: Note) -> list[Listing]:
@@ -74,17 +75,17 @@ def list_families(tree: Tree, note: Note) -> list[Listing]:
 
 
 def list_pinned_families(
-    tree: Tree, pins: Sequence[Pin], kernel_map_pin: str | None, note: Note
+    tree: Tree, pins: Pins, families: Collection[str], note: Note
 ) -> list[Listing]:
-    """Only what the pins vouch for."""
+    """Lists only what the pins vouch for."""
     local_folders = {_store_folder(tree, local): local for local in find_folders(tree)}
     listings: list[Listing] = []
-    for pin in pins:
+    for pin in pins.for_families(families):
         local = local_folders.get(pin.folder, pin.folder)
-        if posixpath.join(local, checksums.NAME) in tree.paths:
+        if posixpath.join(local, CHECKSUMS) in tree.paths:
             folder = _Folder(tree, local, pin.folder, pin.sha256)
-            if kernel_map_pin and pin.name == "DEEPGEMM" and folder.holds(KERNEL_MAP):
-                folder.add(KERNEL_MAP, kernel_map_pin)
+            if pins.kernel_map and pin.name == "DEEPGEMM" and folder.holds(KERNEL_MAP):
+                folder.add(KERNEL_MAP, pins.kernel_map)
             first, *others = folder.list((), note)
             listings.append(first._replace(name=pin.family))
             listings += [
@@ -93,7 +94,7 @@ def list_pinned_families(
             ]
         elif pin.folder == pin.path_literal.value.strip().rstrip("/"):
             raise InputError(
-                f"{pin.name} pins {pin.folder}/{checksums.NAME}, which the source lacks; "
+                f"{pin.name} pins {pin.folder}/{CHECKSUMS}, which the source lacks; "
                 "are they of the same release?"
             )
         else:
@@ -108,11 +109,11 @@ class _Folder:
         target = re.search(r"\bsm_\d{2,3}[af]?$", stored)
         self._arch = target[0] if target else ""
         self._files: dict[str, ListedFile] = {}
-        if self.holds(checksums.NAME):
-            path = self._path(checksums.NAME)
+        if self.holds(CHECKSUMS):
+            path = self._path(CHECKSUMS)
             where = tree.where(path)
-            listed = checksums.read_checksums(tree.read(path, TABLE_TEXT_BYTES), where, pin)
-            self._files[checksums.NAME] = ListedFile(where, lambda: listed.data)
+            listed = read_checksums(tree.read(path, limits.TABLE_TEXT_BYTES), where, pin)
+            self._files[CHECKSUMS] = ListedFile(where, lambda: listed.data)
             for name, sha256 in listed.hashes.items():
                 self.add(name, sha256)
 
@@ -126,8 +127,8 @@ class _Folder:
 
     def list(self, present: Iterable[str], note: Note) -> Sequence[Listing]:
         for name in sorted(set(present) - self._files.keys()):
-            if checksums.NAME in self._files and name != KERNEL_MAP:
-                note(f"{self._tree.where(self._path(name))} is not in {checksums.NAME}")
+            if CHECKSUMS in self._files and name != KERNEL_MAP:
+                note(f"{self._tree.where(self._path(name))} is not in {CHECKSUMS}")
             self.add(name)
         tables = [table._replace(rows=[*self._located(table.rows)]) for table in self._tables()]
         # The first family also takes the files that no row names.
@@ -183,7 +184,7 @@ class _Folder:
         file = self._files.get(name)
         if file is None or file.read is None:
             return None
-        data = self._tree.read(self._path(name), TABLE_TEXT_BYTES)
+        data = self._tree.read(self._path(name), limits.TABLE_TEXT_BYTES)
         check_hash(data, file.sha256, file.where)
         return data
 
@@ -204,7 +205,7 @@ def _members(tree: Tree, folders: Sequence[str]) -> Mapping[str, list[str]]:
 
 
 def _store_folder(tree: Tree, local: str) -> str:
-    """The folder's path in a FlashInfer store, wherever the given tree is rooted."""
+    """Gives the folder's path in a FlashInfer store, wherever the given tree is rooted."""
     whole = (tree.location.absolute() / local).as_posix()
     in_wheel = re.search(r"/flashinfer_cubin/cubins/(.+)$", whole)
     found = re.search(_ID, local) or in_wheel or re.search(_ID, whole)

@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kernel_meta.errors import InputError
-from kernel_meta.importers import checksums, flashinfer
-from kernel_meta.importers.flashinfer_pins import Literal, Pin, read_pins
+from kernel_meta.importers import flashinfer
+from kernel_meta.importers.flashinfer.pins import CHECKSUMS, Literal, Pin, read_pins
 from kernel_meta.table import Table
 
 
 class Rewritten(NamedTuple):
     source: bytes
     remarks: Sequence[str]
-    """What a reviewer must know, or do by hand."""
+    """They say what a reviewer must know, or do by hand."""
 
 
 def rewrite_pins(
@@ -60,7 +60,7 @@ def rewrite_pins(
 
 
 def _checksums_of(table: Table) -> str | None:
-    return table.file(f"{table.about.get('folder')}/{checksums.NAME}")
+    return table.file(f"{table.about.get('folder')}/{CHECKSUMS}")
 
 
 def _pinned_by(table: Table, where: str) -> tuple[str, str]:
@@ -68,7 +68,7 @@ def _pinned_by(table: Table, where: str) -> tuple[str, str]:
     if table.about.get("format") != flashinfer.FORMAT or not sha256:
         raise InputError(
             f"{where} cannot pin {table.name}, which was not imported from FlashInfer "
-            f"with its {checksums.NAME}"
+            f"with its {CHECKSUMS}"
         )
     return folder, sha256
 
@@ -83,7 +83,7 @@ def _path_literal(pin: Pin, folder: str, where: str) -> str:
 
 
 def _quoted(text: str, source: bytes, old: Literal) -> bytes:
-    """In the file's own kind of quotes, where that needs no escapes."""
+    """Uses the file's own kind of quotes, where that needs no escapes."""
     quoted = ascii(text)
     if source[old.start] == ord('"') and quoted == f"'{text}'" and '"' not in text:
         quoted = f'"{text}"'
