@@ -140,21 +140,30 @@ def temporary_name(folder: str, prefix: str = "") -> Iterator[str]:
     # The files of `tempfile` are private to one user, but stores and caches are shared.
     path = os.path.join(folder, f".{prefix}{os.urandom(8).hex()}{TEMPORARY_SUFFIX}")
     unfinished.add(path)
+    interrupted = False
     try:
         if _ending:
             raise KeyboardInterrupt
         yield path
+    except KeyboardInterrupt:
+        interrupted = True
+        raise
     finally:
         _remove(path)
-        unfinished.discard(path)
+        if not interrupted:  # Otherwise threads that still run may make it again.
+            unfinished.discard(path)
 
 
 def abandon_temporaries() -> None:
     """Cleans up for all threads, in a process that is about to end without waiting for them."""
     global _ending
     _ending = True
-    for path in list(unfinished):
-        _remove(path)
+    for _ in range(10):
+        time.sleep(0.03)  # A thread may be about to create the file whose name it has taken.
+        if not (left := list(filter(os.path.lexists, list(unfinished)))):
+            break
+        for path in left:
+            _remove(path)
 
 
 def _remove(path: str) -> None:

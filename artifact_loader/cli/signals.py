@@ -37,10 +37,9 @@ def raising_on_signals() -> Iterator[None]:
         nonlocal stop
         if stop is None:  # A second signal must not cut the cleanup short.
             stop = Interrupted(number)
-            deadline.start()
+            threading.Timer(_GRACE_SECONDS, end_now).start()
             raise stop
 
-    deadline = threading.Timer(_GRACE_SECONDS, end_now)
     previous = {
         number: signal.signal(number, interrupt)
         for number in _SIGNALS
@@ -50,8 +49,7 @@ def raising_on_signals() -> Iterator[None]:
     try:
         yield
     finally:
-        if stop and set(threading.enumerate()) - {threading.main_thread(), deadline}:
+        if stop:
             end_now()
-        deadline.cancel()
         for number, handler in previous.items():
             signal.signal(number, handler)
