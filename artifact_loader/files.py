@@ -154,10 +154,10 @@ def temporary_name(folder: str, prefix: str = "") -> Iterator[str]:
             unfinished.discard(path)
 
 
-def abandon_temporaries() -> None:
-    """Cleans up for all threads, in a process that is about to end without waiting for them."""
+def abandon_temporaries(for_good: bool = True) -> None:
+    """Cleans up for all threads. If `for_good`, none of them can start another file."""
     global _ending
-    _ending = True
+    _ending = for_good
     for _ in range(10):
         time.sleep(0.03)  # A thread may be about to create the file whose name it has taken.
         if not (left := list(filter(os.path.lexists, list(unfinished)))):

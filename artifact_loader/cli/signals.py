@@ -37,9 +37,10 @@ def raising_on_signals() -> Iterator[None]:
         nonlocal stop
         if stop is None:  # A second signal must not cut the cleanup short.
             stop = Interrupted(number)
-            threading.Timer(_GRACE_SECONDS, end_now).start()
+            deadline.start()
             raise stop
 
+    deadline = threading.Timer(_GRACE_SECONDS, end_now)
     previous = {
         number: signal.signal(number, interrupt)
         for number in _SIGNALS
@@ -50,6 +51,9 @@ def raising_on_signals() -> Iterator[None]:
         yield
     finally:
         if stop:
-            end_now()
+            if set(threading.enumerate()) - {threading.main_thread(), deadline}:
+                end_now()
+            abandon_temporaries(for_good=False)
+        deadline.cancel()
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -47,13 +47,26 @@ class Export(NamedTuple):
     parts: list[Part]
     base: list[Part]
     """The blobs that a delta leaves to the bundles before it."""
-    store: Store
+    sources: Sources
     blocks: Sequence[Block] = ()
     """The blocks that have been verified."""
+
+    @property
+    def store(self) -> Store:
+        return self.sources.local[0]
+
+    def holding(self, blobs: set[str]) -> Export:
+        return self._replace(parts=[p._replace(blobs=p.blobs & blobs) for p in self.parts])
 
 
 def read_export(path: str, settings: Settings) -> Export:
     """Takes its blocks at their word."""
+    export = _open_export(path, settings)
+    return export.holding(export.sources.held(export.parts))
+
+
+def _open_export(path: str, settings: Settings) -> Export:
+    """Its parts have every blob of their tables."""
     manifests = [Registry(one, settings).manifest for one in read_manifests(path)]
     store = open_store(path, settings)
     sources, families = Sources([store], settings, reads_cache=False), {}
@@ -66,10 +79,8 @@ def read_export(path: str, settings: Settings) -> Export:
         ]
         families.update({family.pin: family for family in sources.families(manifest, names)})
     whole = select(list(families.values()), Filters())
-    held = sources.held(whole)
-    parts = [part._replace(blobs=part.blobs & held) for part in whole]
     base = [part._replace(blobs=part.blobs & _base_of(store, part)) for part in whole]
-    return Export(manifests, parts, base, store)
+    return Export(manifests, whole, base, sources)
 
 
 def verify_bundles(paths: Sequence[str], settings: Settings, meter: Meter) -> list[Export]:
@@ -84,13 +95,12 @@ def verify_bundles(paths: Sequence[str], settings: Settings, meter: Meter) -> li
     exports = []
     for path in dict.fromkeys(BundleStore(os.path.abspath(path)).location for path in paths):
         check_bundle(BundleStore(path))
-        export = read_export(path, settings)
+        export = _open_export(path, settings)
         if (held := Holdings(export.store, export.parts, meter)).answers:
             raise explain(f"the contents of {path}", held.answers)
-        listed = {sha256 for block in held.listed for sha256 in block.blobs}
-        if absent := (listed | blobs_of(export.parts)) - held.blobs:
+        if absent := {sha256 for block in held.listed for sha256 in block.blobs} - held.blobs:
             raise IntegrityError(f"{path} lacks {min(absent)}, which its index lists")
-        exports.append(export._replace(blocks=held.blocks))
+        exports.append(export.holding(held.blobs)._replace(blocks=held.blocks))
 
     have = {blob for one in exports for block in one.blocks for blob in block.blobs}
     named = [open_store(store, settings) for store in settings.stores if not is_url(store)]
@@ -106,15 +116,10 @@ def verify_bundles(paths: Sequence[str], settings: Settings, meter: Meter) -> li
     return exports
 
 
-def import_exports(
-    exports: Sequence[Export], settings: Settings, meter: Meter
-) -> tuple[list[Moved], set[str]]:
+def import_exports(exports: Sequence[Export], meter: Meter) -> tuple[list[Moved], set[str]]:
     """Returns what each one moved, and the blobs that the cache's blocks then hold."""
-    moved = []
-    for export in exports:
-        sources = Sources([export.store], settings, reads_cache=False)
-        cache = sources.cache
-        moved.append(Transfer(sources, cache, meter, proven=export.blocks).run(export.parts))
+    cache = exports[0].sources.cache
+    moved = [Transfer(e.sources, cache, meter, proven=e.blocks).run(e.parts) for e in exports]
     # The index of a delta must also name the blocks of the older release.
     blocks = Inventory(cache).blocks()
     for part in (part for export in exports for part in export.parts):

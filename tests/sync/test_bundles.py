@@ -35,7 +35,7 @@ def rewrite(path, change, seal=SEAL_START):
 
 
 def import_bundle(path):
-    import_exports(verify_bundles([path], read_settings(), Meter()), read_settings(), Meter())
+    import_exports(verify_bundles([path], read_settings(), Meter()), Meter())
 
 
 def first(members, kind):

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     with showing_progress() as meter:
         exports = verify_bundles(args.bundles, settings, meter)
         copies = _copies(exports[-1].manifests, args.save_manifest, Cache(settings))
-        moves, cached = import_exports(exports, settings, meter)
+        moves, cached = import_exports(exports, meter)
     for copy in copies:
         copy.write()
     for export, moved in zip(exports, moves, strict=True):
