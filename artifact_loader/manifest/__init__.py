@@ -118,10 +118,6 @@ def read_manifest(path: str | os.PathLike[str]) -> Manifest:
     return _joined(read_manifests(path))
 
 
-def read_signatures(manifest: Manifest) -> str:
-    return manifest.signatures
-
-
 def parse_manifest(text: str, path: str) -> Manifest:
     return _joined(parse_manifests(text, path))
 

@@ -76,12 +76,21 @@ class Copy:
         return text.encode()
 
     def _is_replaceable(self, path: str) -> bool:
-        """Either we wrote it, or the new copy has all that it says apart from the hashes."""
+        """Either we wrote it, or the new copy has all that it says apart from the hashes.
+
+        One that names a store which lies here is at home, and so is taken for an original.
+        """
         with suppress(ArtifactError):
             text = read_text(path)
-            return self._store.has(self._record(text)) or all(
-                any(_lines(old) <= _lines(new) for new in self._manifests)
-                for old in parse_manifests(text, path)
+            is_unchanged = text == _as_one_file(self._manifests)[0]
+            return (
+                is_unchanged
+                or self._store.has(self._record(text))
+                or all(
+                    any(_lines(old) <= _lines(new) for new in self._manifests)
+                    and not any(map(os.path.exists, old.stores))
+                    for old in parse_manifests(text, path)
+                )
             )
         return False
 

@@ -15,6 +15,7 @@ from urllib.parse import quote
 from artifact_loader.files import begins_with, writing_output
 from artifact_loader.sync.audit import blob_labels
 from artifact_loader.sync.selection import Part
+from artifact_loader.transports import without_secrets
 from kernel_meta.userfiles import as_list
 
 _TOOL = {"type": "application", "name": "artifact-loader"}
@@ -54,7 +55,7 @@ def _family(part: Part) -> dict[str, Any]:
         # The source's own words need not be an SPDX expression.
         component["licenses"] = [{"license": {"name": str(licence), "acknowledgement": "declared"}}]
     if repository := source.get("repository"):
-        url = re.sub(r"^([\w.-]+@[\w.-]+):", r"ssh://\1/", str(repository))
+        url = without_secrets(re.sub(r"^([\w.-]+@[\w.-]+):(?!.*@)", r"ssh://\1/", str(repository)))
         component["externalReferences"] = [{"type": "vcs", "url": quote(url, ":/@+")}]
     component["properties"] = [
         _property(name, value)

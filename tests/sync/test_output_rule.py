@@ -92,6 +92,11 @@ def test_the_next_release_replaces_a_saved_manifest(manifest, sync, air_gap, sam
     assert Path("far.toml").read_text() == Path("newer.toml").read_text()
 
 
+def test_an_original_is_not_replaced_by_its_next_release(manifest, sync):
+    sync("export", "-m", "newer.toml", "new")
+    assert "is not a copy" in sync("import", "new", "--save-manifest", manifest, code=1).err
+
+
 @pytest.mark.parametrize("name", ["key", "key.pub"])
 def test_neither_half_of_a_key_is_replaced(sync, name):
     Path(name).write_text("trusted")

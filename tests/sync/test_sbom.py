@@ -45,7 +45,7 @@ def test_a_manifest_lists_every_family_and_blob_with_its_source(sbom):
     first, second = document["components"]
     assert first["purl"] == "pkg:pypi/flashinfer-cubin@0.6.13%2Bcu130"
     assert first["licenses"][0]["license"]["name"] == PROVENANCE["license"]
-    assert first["externalReferences"][0]["url"] == "ssh://git@example.com/a%20team/kernels.git"
+    assert first["externalReferences"][0]["url"] == "ssh://example.com/a%20team/kernels.git"
     assert [one["value"] for one in first["properties"]] == ["c0ffee", "nvcc 12.9", "nvcc 13.0"]
     assert "include/meta.h" in [one["name"] for one in first["components"]]
     assert (second["name"], second["version"]) == ("gemm", registry["gemm"].pin)
