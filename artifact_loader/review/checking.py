@@ -17,8 +17,7 @@ from kernel_meta.analysis.presence.findings import (
 )
 from kernel_meta.analysis.presence.formats import Result
 from kernel_meta.arch import parse_device, runs_on
-from kernel_meta.binaries.image import Image
-from kernel_meta.binaries.inspection import find_kernel, read_images
+from kernel_meta.binaries import Image, find_kernel, read_images
 from kernel_meta.errors import BinaryError, InputError
 from kernel_meta.formatting import counted
 from kernel_meta.model import Kernel

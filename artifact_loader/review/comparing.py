@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import os
 import subprocess
+from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from artifact_loader.family import Family
 from artifact_loader.manifest import Manifest, parse_manifest
 from artifact_loader.registry import Registry
 from artifact_loader.settings import Settings
 from artifact_loader.store.index import Index
-from artifact_loader.store.indexes import wanted_index
-from artifact_loader.store.mirrors import Exhausted
 from kernel_meta.analysis.diff import FamilyDiff, compare_tables
-from kernel_meta.errors import InputError
+from kernel_meta.errors import InputError, StoreUnavailable
 
 
 def compare_manifests(old: Manifest, new: Manifest, settings: Settings) -> list[FamilyDiff]:
@@ -36,25 +36,56 @@ def compare_manifests(old: Manifest, new: Manifest, settings: Settings) -> list[
     return diffs
 
 
-def manifest_at(revision: str, path: str) -> Manifest:
-    """As git has it. It pins nothing if the file was not there yet."""
-    folder, name = os.path.split(os.path.realpath(path))
+def entries_without_hash(manifest: Manifest, settings: Settings) -> int:
+    """A new build of such an entry leaves its pin as it was."""
+    count = 0
+    with suppress(StoreUnavailable):
+        for family in Registry(manifest, settings._replace(trusted_keys=())).values():
+            table = family.table
+            count += sum(not table.kernels(n)[0].sha256 for n in table.rows_without_binary())
+    return count
 
-    def git(*words: str) -> bytes:
-        command = ["git", "--literal-pathspecs", "-C", folder, *words]
-        done = subprocess.run(command, capture_output=True, check=False)
+
+def manifest_at(revision: str, path: str) -> Manifest:
+    """The manifest that the path led to at a revision. It pins nothing if it was not there yet."""
+
+    def git(folder: Path, *words: str, given: str = "") -> bytes:
+        command = ["git", "-C", os.fspath(folder), *words]
+        done = subprocess.run(command, input=os.fsencode(given), capture_output=True, check=False)
         if done.returncode:
             why = done.stderr.decode(errors="replace").strip()
             raise InputError(f"cannot read {path} at {revision!r}: {why}")
         return done.stdout
 
-    commit = (
-        git("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}").decode().strip()
-    )
-    if not git("ls-tree", commit, "--", name):
-        return Manifest(path, (), {})
-    text = git("cat-file", "blob", f"{commit}:./{name}").decode("utf-8-sig", errors="replace")
-    return parse_manifest(text, path)._replace(path=f"{revision}:{path}")
+    # Links inside the repository are followed as they were then, and others as they are now.
+    written = Path(os.path.abspath(path))
+    tops = [one for one in written.parents if (one / ".git").exists()]
+    written = written if tops else written.resolve()
+    found = git(tops[0] if tops else written.parent, "rev-parse", "--show-toplevel")
+    top = Path(os.fsdecode(found).removesuffix("\n"))
+    verified = git(top, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+    commit = verified.decode().strip()
+
+    def names() -> Iterator[str]:
+        yield os.path.relpath(written, tops[0] if tops else top)
+        yield (real := os.path.relpath(written.resolve(), top))
+        listed = git(top, "diff", "-z", "--name-status", "--diff-filter=R", "-M20%", commit, "--")
+        words = os.fsdecode(listed).split("\0")
+        yield from (old for old, new in zip(words[1::3], words[2::3], strict=True) if new == real)
+
+    for name in names():
+        answer = git(
+            top, "cat-file", "--batch=%(objecttype)", "--follow-symlinks", given=f"{commit}:{name}"
+        )
+        kind, _, data = answer.partition(b"\n")
+        if kind == b"blob":
+            text = data.decode("utf-8-sig", errors="replace")
+            return parse_manifest(text, path)._replace(path=f"{revision}:{path}")
+        if not kind.endswith(b" missing"):
+            raise InputError(
+                f"cannot read {path} at {revision!r}: it led to no file of the repository"
+            )
+    return Manifest(path, (), {})
 
 
 def _download_bytes(old: Family | None, new: Family, blobs: frozenset[str]) -> int | None:
@@ -75,6 +106,5 @@ def _download_bytes(old: Family | None, new: Family, blobs: frozenset[str]) -> i
 
 
 def _index(family: Family) -> Index | None:
-    with suppress(Exhausted):
-        return family.fetcher.downloads.get(wanted_index(family.pin), [])
-    return None
+    search = family.fetcher.search
+    return search.index(family.pin, search.local + search.remote, [])

@@ -32,14 +32,6 @@ class Subtable(Matcher):
     def numbers_of(self, rows: RowSet) -> list[int]:
         return [self.numbers[place] for place in row_numbers(rows)]
 
-    def guards_of(self, rows: RowSet) -> frozenset[str]:
-        by_guard, guards = self.fields["guard"], set()
-        rows &= ~by_guard[""]
-        while rows:
-            guards.add(guard := by_guard.field.at(rows.bit_length() - 1))
-            rows &= ~by_guard[guard]
-        return frozenset(guards)
-
     def groups(
         self, names: Iterable[str], rows: RowSet | None = None, least: int = 1
     ) -> Iterator[Group]:
@@ -80,6 +72,14 @@ class Group(NamedTuple):
     def number(self) -> int:
         """One of the group's rows has this number in the whole table."""
         return self.subtable.numbers[self.rows.bit_length() - 1]
+
+    @property
+    def numbers(self) -> list[int]:
+        return self.subtable.numbers_of(self.rows)
+
+    @property
+    def guards(self) -> list[str]:
+        return list(self.subtable.fields["guard"].split(self.rows, str))
 
 
 def _interleaved(planes: Sequence[bytes]) -> bytes:

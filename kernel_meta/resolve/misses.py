@@ -13,7 +13,7 @@ from kernel_meta.errors import AmbiguousRequest, KernelNotFound, suggestion
 from kernel_meta.formatting import one_line
 from kernel_meta.model import Row
 from kernel_meta.resolve.matching import Matcher, Request
-from kernel_meta.resolve.rowsets import RowSet, row_numbers
+from kernel_meta.resolve.rowsets import RowSet, failing_fewest, row_numbers
 
 _MAX_NEAREST = 5
 _MAX_VALUES = 8
@@ -75,7 +75,7 @@ def not_found(matcher: Matcher, device: Device | None, request: Request) -> Kern
 def nearest(matcher: Matcher, device: Device | None, request: Request) -> list[NearMiss]:
     """Entries that fail the fewest demands, each for a different reason."""
     demands = _demands(matcher, device, request)
-    closest = _failing_fewest(matcher.everything, demands)
+    closest = failing_fewest(matcher.everything, [demand.rows for demand in demands])
     fields, found = matcher.table.fields, list[NearMiss]()
     by_value = {**matcher.columns, **matcher.fields}
     # Take turns between the demands, so that one column's many values do not fill the list.
@@ -144,18 +144,6 @@ def _closest_values(matcher: Matcher, demand: _Demand, rows: RowSet) -> RowSet:
             if near := rows & by_value[value]:
                 return near
     return rows
-
-
-def _failing_fewest(everything: RowSet, demands: list[_Demand]) -> RowSet:
-    # within[n] holds the rows that fail at most `allowed` of the first n demands.
-    within = [0] * (len(demands) + 1)
-    for _allowed in range(len(demands) + 1):
-        stricter, within = within, [everything]
-        for at, demand in enumerate(demands):
-            within.append(within[at] & demand.rows | stricter[at])
-        if within[-1]:
-            break
-    return within[-1]
 
 
 def _column_values(matcher: Matcher, request: Request) -> Mapping[str, Any]:

@@ -6,7 +6,7 @@ Intersecting two sets of 13,000 rows is then one machine loop over 2 kB.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from kernel_meta.table import Field
@@ -19,10 +19,11 @@ _FEW_VALUES = 32
 
 
 def row_numbers(rows: RowSet) -> Iterator[int]:
-    bits = f"{rows:b}"[::-1]
+    lowest = max((rows & -rows).bit_length() - 1, 0)
+    bits = f"{rows >> lowest:b}"[::-1]
     at = bits.find("1")
     while at >= 0:
-        yield at
+        yield lowest + at
         at = bits.find("1", at + 1)
 
 
@@ -31,6 +32,19 @@ def row_set(numbers: Iterable[int], row_count: int) -> RowSet:
     for number in numbers:
         digits[~number] = ord("1")
     return int(digits, 2)
+
+
+def failing_fewest(everything: RowSet, demands: Sequence[RowSet]) -> RowSet:
+    """The rows that are missing from the fewest of some sets."""
+    # within[n] holds the rows that fail at most `allowed` of the first n demands.
+    within = [0] * (len(demands) + 1)
+    for _allowed in range(len(demands) + 1):
+        stricter, within = within, [everything]
+        for at, demand in enumerate(demands):
+            within.append(within[at] & demand | stricter[at])
+        if within[-1]:
+            break
+    return within[-1]
 
 
 class RowsByValue(dict[Any, RowSet]):

@@ -95,9 +95,11 @@ def test_an_entry_without_its_binary_serves_nothing_and_hides_its_fallback(check
 def test_ambiguity_fails_only_where_the_caller_cannot_settle_it(check):
     tiles = [make_row(tile=8), make_row(tile=32)]
     result = check(tiles, ONE)
-    assert kinds(result) == [("warning", "unranked", 1), ("warning", "tie", 1)]
-    assert result.passed
-    assert not result._replace(strict=True).passed
+    assert kinds(result) == [("error", "unranked", 1), ("warning", "tie", 1)]
+    imported = check(tiles, ONE, columns=[column._replace(prefer=()) for column in COLUMNS])
+    assert kinds(imported) == [("warning", "unranked", 1)]
+    assert imported.passed
+    assert not imported._replace(strict=True).passed
     assert "add tile (8, 32)" in formats.as_text(result)
     assert kinds(check(edited(tiles, call=CALL), ONE))[0] == ("error", "ambiguous", 1)
     overlapping = [make_row(guard="q_len <= 8"), make_row(guard="q_len >= 8")]
@@ -107,7 +109,7 @@ def test_ambiguity_fails_only_where_the_caller_cannot_settle_it(check):
 
 
 def test_a_kernel_that_the_defaults_do_not_reach(check):
-    assert kinds(check([make_row(causal=True)], ONE)) == [("warning", "not_by_default", 1)]
+    assert kinds(check([make_row(causal=True)], ONE)) == [("error", "not_by_default", 1)]
 
 
 def test_entries_that_no_request_reaches_or_no_device_fits(check):

@@ -25,11 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from artifact_loader.files import writing_output
+    from artifact_loader.files import begins_with, check_output, writing_output
     from artifact_loader.registry import Registry
     from artifact_loader.review.checking import check_registry, stores_to_prove, with_stores
     from kernel_meta.analysis.presence import formats
 
+    junit = "a JUnit report", begins_with(rb'<\?xml.*<testsuite name="kernel presence"')
+    if args.junit:
+        check_output(args.junit, *junit)
     requirements = chosen_requirements(args)
     if not requirements:
         raise UsageError(f"name a requirements file, since there is none beside {args.manifest}")
@@ -37,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     stores = stores_to_prove(registry, args.store) if args.store or args.deep else []
     result = check_registry(with_stores(registry, args.store), requirements, stores, args.strict)
     if args.junit:
-        with writing_output(args.junit) as file:
+        with writing_output(args.junit, *junit) as file:
             file.write(formats.as_junit(result))
     annotations = formats.as_annotations(result, args.manifest) if args.github else []
     report(args, formats.as_json(result), "\n".join([*annotations, formats.as_text(result)]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from artifact_loader.cli.output import UsageError, print_json
+from artifact_loader.cli.output import UsageError, note, print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,9 +18,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from artifact_loader.manifest import read_manifest
-    from artifact_loader.review.comparing import compare_manifests, manifest_at
+    from artifact_loader.review.comparing import (
+        compare_manifests,
+        entries_without_hash,
+        manifest_at,
+    )
     from artifact_loader.settings import read_settings
     from kernel_meta.analysis.diff import formats
+    from kernel_meta.analysis.diff.changes import unseen_text
 
     if len(args.manifests) != (1 if args.rev else 2):
         raise UsageError("give OLD_MANIFEST NEW_MANIFEST, or one manifest and --rev")
@@ -33,4 +38,6 @@ def run(args: argparse.Namespace) -> int:
         print_json(formats.as_json(families))
     else:
         print(formats.as_markdown(families) if args.markdown else formats.as_text(families))
+    if not families and (count := entries_without_hash(new, read_settings())):
+        (note if args.json else print)(f"But {unseen_text(count)}.")
     return int(args.fail_on_breaking and formats.is_breaking(families))

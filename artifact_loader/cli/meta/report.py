@@ -6,7 +6,7 @@ import argparse
 import os
 
 from artifact_loader.cli.output import add_manifest_option, parse_device_word, report
-from kernel_meta.formatting import format_size
+from kernel_meta.formatting import format_size, one_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from artifact_loader.files import writing_output
+    from artifact_loader.files import begins_with, writing_output
     from artifact_loader.registry import Registry
     from kernel_meta.analysis.report import render_report
     from kernel_meta.errors import InputError
@@ -29,8 +29,10 @@ def run(args: argparse.Namespace) -> int:
     pinned = [(family.pin, family.resolver) for family in families]
     devices = list(map(parse_device_word, args.arch))
     page = render_report(os.path.basename(args.manifest), pinned, devices)
-    with writing_output(args.output) as file:
+    is_report = begins_with(rb"<!DOCTYPE html>.*<title>Kernel coverage: ")
+    with writing_output(args.output, "a report", is_report) as file:
         size = file.write(page.encode())
     data = {"output": args.output, "families": [family.name for family in families], "bytes": size}
-    report(args, data, f"{args.output}: {', '.join(data['families'])} ({format_size(size)})")
+    text = f"{args.output}: {', '.join(data['families'])} ({format_size(size)})"
+    report(args, data, one_line(text))
     return 0

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from kernel_meta.analysis.diff.answers import Answers
-from kernel_meta.analysis.diff.changes import Change, FamilyDiff
+from kernel_meta.analysis.diff.changes import COUNTS, Change, FamilyDiff
 from kernel_meta.analysis.diff.entries import (
     declared_changes,
     fact_changes,
     file_changes,
     rebuilt_rows,
     rows_change,
+    shift_changes,
+    unseen_rebuilds,
 )
 from kernel_meta.analysis.diff.pairing import Pairing
 from kernel_meta.table import Table
@@ -21,7 +23,7 @@ Pinned = tuple[str, Table]
 
 def compare_tables(name: str, old: Pinned | None, new: Pinned | None) -> FamilyDiff:
     """None stands for a manifest that does not pin the family."""
-    counts = dict.fromkeys(("added", "removed", "rebuilt", "lost", "moved"), 0)
+    counts = dict.fromkeys(COUNTS, 0)
     changes: list[Change] = []
     if old and new:
         changes = _changes(old[1], new[1], counts)
@@ -36,7 +38,7 @@ def compare_tables(name: str, old: Pinned | None, new: Pinned | None) -> FamilyD
         name,
         old[0] if old else None,
         new[0] if new else None,
-        sorted(changes, key=lambda change: not change.breaking),
+        sorted(changes, key=lambda change: (not change.is_loss, not change.breaking)),
         counts,
         frozenset(blob.sha256 for blob in fresh),
         sum(blob.size for blob in fresh),
@@ -46,13 +48,15 @@ def compare_tables(name: str, old: Pinned | None, new: Pinned | None) -> FamilyD
 def _changes(old: Table, new: Table, counts: dict[str, int]) -> list[Change]:
     pairing = Pairing(old, new)
     answers = Answers(pairing)
-    counts.update(lost=len(answers.lost), moved=len(answers.moved))
-    changes = [*declared_changes(old, new), *answers.changes()]
+    counts.update(lost=len(answers.lost), moved=len(answers.moved), changed=len(pairing.successors))
+    changes = [*answers.changes(), *shift_changes(pairing), *declared_changes(old, new)]
+    served = {asked.old_row for asked in (*answers.lost, *answers.unproved, *answers.moved)}
     for kind, table, numbers in (
         ("added", new, pairing.added),
         ("removed", old, pairing.removed),
         ("rebuilt", new, rebuilt_rows(pairing)),
     ):
         counts[kind] = len(numbers)
-        changes += [rows_change(kind, table, numbers)] if numbers else []
-    return [*changes, *fact_changes(pairing), *file_changes(pairing)]
+        unused = ", which no request got" * (kind == "removed" and served.isdisjoint(numbers))
+        changes += [rows_change(kind, table, numbers, kind + unused)] if numbers else []
+    return [*changes, *unseen_rebuilds(pairing), *fact_changes(pairing), *file_changes(pairing)]

@@ -7,24 +7,42 @@ from typing import Any, NamedTuple
 
 from kernel_meta.analysis.diff.changes import MAX_EXAMPLES, Change, fold_by_column, with_counts
 from kernel_meta.analysis.diff.pairing import Key, Pairing
+from kernel_meta.analysis.proof import terms as t
+from kernel_meta.analysis.proof.calls import Calls
+from kernel_meta.analysis.proof.choices import Prover
+from kernel_meta.analysis.proof.solver import solve
+from kernel_meta.analysis.proof.terms import FALSE, TRUE, Term
 from kernel_meta.analysis.requests import (
-    Sizes,
-    choose,
+    chooses_tuning,
     devices_for,
     drivers_for,
-    guard_rows,
+    guarded_sizes,
     request_columns,
-    size_cases,
 )
 from kernel_meta.analysis.subtables import Group, Subtable
 from kernel_meta.arch import Device, driver_version_text
 from kernel_meta.columns import format_values
 from kernel_meta.formatting import counted
-from kernel_meta.resolve.matching import GuardRows, Request
+from kernel_meta.resolve.matching import Request
 from kernel_meta.resolve.rowsets import row_set
 
-_Known = dict[tuple[object, ...], set[int]]
-"""The new rows for a device, some sizes and some tuning values."""
+_MAX_NAMES = 12
+
+
+class _Served(NamedTuple):
+    """The calls that get an old entry."""
+
+    number: int
+    when: Term
+    tuning: Request
+    """They must name these tuning values."""
+
+
+class _Answer(NamedTuple):
+    """What the new table does with the calls of one request."""
+
+    chosen: dict[int, Term]
+    served: Term
 
 
 class Asked(NamedTuple):
@@ -32,16 +50,23 @@ class Asked(NamedTuple):
 
     device: Device
     more: Request
-    """Sizes, and tuning values if it needed them."""
+    """These are sizes, and tuning values if it needed them."""
     old_row: int
-    new_row: int | None
+    new_row: int | None = None
+    why: str = ""
 
 
 class Answers:
     def __init__(self, pairing: Pairing) -> None:
         self._pairing = pairing
         self._old, self._new = Subtable(pairing.old.table), Subtable(pairing.new.table)
+        # A new signature is breaking in any case, and the two would mean different calls.
+        same_call = self._old.table.call == self._new.table.call
+        self._before = Prover(self._old.table, use_signature=same_call)
+        self._after = Prover(self._new.table, use_signature=same_call)
         self._names = request_columns(self._old.table)
+        self._excused = {} if chooses_tuning(self._old.table) else pairing.successors
+        """The changes of their columns say what became of these entries' requests."""
         self._shared = [name for name in self._names if name in self._new.columns]
         given = self._new.with_defaults(dict.fromkeys(self._shared))
         self._implied = [name for name in given if name not in self._shared]
@@ -53,17 +78,17 @@ class Answers:
         )
         self.lost: list[Asked] = []
         self.moved: list[Asked] = []
+        self.unproved: list[Asked] = []
         for olds, new in self._groups():
-            guards, known = (
-                new.subtable.guards_of(new.rows) if new.rows else frozenset[str](),
-                _Known(),
-            )
+            known: dict[object, _Answer] = {}
             for old in olds:
-                self._compare(old, new, guards, known)
+                self._compare(old, new, known)
 
     def changes(self) -> Iterator[Change]:
         if self.lost:
             yield self._change("lost", self.lost, "no kernel any more", breaking=True)
+        if self.unproved:
+            yield self._change("not_proved", self.unproved, "not proved to work", breaking=True)
         if self.moved:
             yield self._change("moved", self.moved, "served by another entry")
 
@@ -108,48 +133,106 @@ class Answers:
         changed = [
             number
             for number, partner in pairing.partners.items()
-            if before[number] != after[partner] or partner in pairing.new.without_binary
+            if before[number] != after[partner]
+            or partner in pairing.new.without_binary
+            or (old.call and not self._launch_alike(number, partner))
         ]
-        return {old_keys[n] for n in pairing.removed + changed} | {
-            new_keys[n] for n in pairing.added
-        }
+        gone = [*pairing.removed, *pairing.successors, *changed]
+        come = [*pairing.added, *pairing.successors.values()]
+        return {old_keys[n] for n in gone} | {new_keys[n] for n in come}
 
-    def _compare(self, old: Group, new: Group, new_guards: frozenset[str], known: _Known) -> None:
-        for sizes, guards in size_cases(old, new_guards):
-            for archs in self._devices:
-                lost: set[int] = set()  # Older drivers would only repeat them.
-                for driver in self._drivers:
-                    device = Device(archs[0], driver)
-                    for before, tuning in self._served(old, device, guards):
-                        if before in self._pairing.old.without_binary or before in lost:
-                            continue
-                        if (key := (device, *sizes.items(), *tuning.items())) not in known:
-                            narrowed = self._with_tuning(new, tuning)
-                            known[key] = self._answer(narrowed, device, sizes, new_guards)
-                        after, more = known[key], {**tuning, **sizes} if tuning else sizes
-                        if not after:
-                            lost.add(before)
-                            self.lost += [
-                                Asked(Device(a, driver), more, before, None) for a in archs
-                            ]
-                        elif driver is None and self._pairing.partners.get(before) not in after:
-                            other = next(iter(after))
-                            self.moved += [Asked(Device(a), more, before, other) for a in archs]
+    def _launch_alike(self, old: int, new: int) -> bool:
+        before, after = self._before, self._after
+        same_description = before.table.launch(old) == after.table.launch(new)
+        return same_description and before.kernel_facts(old) == after.kernel_facts(new)
 
-    def _served(
-        self, old: Group, device: Device, guards: GuardRows
-    ) -> Iterator[tuple[int, Request]]:
+    def _compare(self, old: Group, new: Group, known: dict[object, _Answer]) -> None:
+        calls = self._before.calls(old.number)
+        sizes = guarded_sizes(old.guards + new.guards)
+        for archs in self._devices:
+            lost: set[int] = set()  # Older drivers would only repeat them.
+            for driver in self._drivers:
+                device = Device(archs[0], driver)
+                for served in self._served(old, device, calls):
+                    if served.number in self._before.without_binary or served.number in lost:
+                        continue
+                    if (key := (device, calls, *served.tuning.items())) not in known:
+                        known[key] = self._answer(
+                            self._with_tuning(new, served.tuning), device, calls
+                        )
+                    for found, asked in self._outcomes(served, known[key], device, calls, sizes):
+                        found += [asked._replace(device=Device(arch, driver)) for arch in archs]
+                        lost.update([served.number] * (found is not self.moved))
+
+    def _served(self, old: Group, device: Device, calls: Calls) -> Iterator[_Served]:
         """Where the table does not rank its entries, callers name the tuning values themselves."""
-        chosen = choose(old.subtable, old.rows, device, guards)
-        if chosen.bit_count() == 1:
-            yield old.subtable.numbers[chosen.bit_length() - 1], {}
-        elif chosen:
-            fields, names = old.subtable.table.fields, old.subtable.varying(chosen)
-            for subtable, rows in old.subtable.groups(names, chosen) if names else ():
-                best = subtable.best(rows, device, GuardRows(rows, 0))
-                if best.bit_count() == 1:
-                    number = Group(subtable, best).number
-                    yield number, {name: fields[name].at(number) for name in names}
+        choice, fields = self._before.choose(old, device, calls), old.subtable.table.fields
+        yield from (_Served(n, when, {}) for n, when in choice.chosen.items() if when is not FALSE)
+        for tier, ties in choice.ties:
+            names = old.subtable.varying(tier) if ties is not FALSE else []
+            for group in old.subtable.groups(names, tier) if names else ():
+                tuning = {name: fields[name].at(group.number) for name in names}
+                for number, when in self._before.choose(group, device, calls).chosen.items():
+                    yield _Served(number, t.all_of(when, ties), tuning)
+
+    def _answer(self, new: Group, device: Device, calls: Calls) -> _Answer:
+        choice, lacking = self._after.choose(new, device, calls), self._after.without_binary
+        chosen = {number: when for number, when in choice.chosen.items() if number not in lacking}
+        for tier, ties in [] if self._must_settle else choice.ties:
+            chosen |= {
+                n: t.any_of(chosen[n], ties) for n in new.subtable.numbers_of(tier) if n in chosen
+            }
+        chosen = {number: when for number, when in chosen.items() if when is not FALSE}
+        return _Answer(chosen, t.any_of(*chosen.values()))
+
+    def _outcomes(
+        self, served: _Served, answer: _Answer, device: Device, calls: Calls, sizes: set[str]
+    ) -> Iterator[tuple[list[Asked], Asked]]:
+        """Gives the first way in which calls that worked now fail, and the entries they move to."""
+        old = served.number
+        met = {demand.holds for demand in self._before.demands(old, device, calls)}
+
+        def example(*conditions: Term) -> Request | str:
+            conditions = (*conditions, served.when)
+            if FALSE in conditions or solve(*conditions) == "none":
+                return "none"
+            used = {name for one in conditions for name in one.variables}
+            worked = t.all_of(*(one for one in met if not used.isdisjoint(one.variables)))
+            found = solve(*conditions, calls.assumed_by(*conditions, worked), worked)
+            if isinstance(found, str):
+                return found
+            shown = sizes | conditions[0].variables.intersection(self._old.table.sizes)
+            return {**served.tuning, **calls.sizes_at(found, shown)}
+
+        risks: list[tuple[tuple[Term, ...], str, bool]] = []
+        risks += [((t.not_(answer.served),), "", True)] if not self._is_excused(old, device) else []
+        for number, when in answer.chosen.items():
+            for demand in self._after.demands(number, device, calls):
+                if demand.holds not in met:
+                    why = f"the launch needs {demand.text}"
+                    risks.append(((demand.broken, when), why, demand.is_exact))
+        unproved = []
+        for conditions, why, is_exact in risks:
+            found = example(*conditions)
+            if is_exact and not isinstance(found, str):
+                yield self.lost, Asked(device, found, old, why=why)
+                break
+            unproved += [Asked(device, served.tuning, old, why=why)] * (found != "none")
+        else:
+            yield from ((self.unproved, asked) for asked in unproved[:1])
+        partner = self._pairing.partners.get(old)
+        stays = answer.chosen.get(-1 if partner is None else partner, FALSE)
+        for number, when in answer.chosen.items() if device.driver is None else ():
+            if not isinstance(found := example(when, t.not_(stays)), str):
+                yield self.moved, Asked(device, found, old, number)
+                if when is TRUE:
+                    break
+
+    def _is_excused(self, old: int, device: Device) -> bool:
+        new = self._excused.get(old)
+        if new is None or new in self._after.without_binary:
+            return False
+        return bool(self._new.device_rows(device).usable >> new & 1)
 
     def _with_tuning(self, new: Group, tuning: Request) -> Group:
         subtable, rows = new
@@ -159,27 +242,18 @@ class Answers:
                 rows &= subtable.columns[name][value]
         return Group(subtable, rows)
 
-    def _answer(self, new: Group, device: Device, sizes: Sizes, guards: frozenset[str]) -> set[int]:
-        subtable, rows = new
-        chosen = rows and choose(
-            subtable, rows, device, guard_rows(subtable, guards, *sizes.items())
-        )
-        if chosen.bit_count() == 1:
-            numbers = {subtable.numbers[chosen.bit_length() - 1]}
-        else:
-            numbers = set() if self._must_settle else set(subtable.numbers_of(chosen))
-        return numbers - self._pairing.new.without_binary
-
     def _change(
         self, kind: str, asked: Sequence[Asked], what: str, breaking: bool = False
     ) -> Change:
         table = self._old.table
         telling = [name for name in self._names if len(table.fields[name].values) > 1]
+        if len(telling) > _MAX_NAMES:
+            telling = [name for name in telling if not table.columns[name].tuning]
         lines = []
         if len(asked) > MAX_EXAMPLES:
             lines.append(f"arch: {with_counts(one.device.arch for one in asked)}")
             lines += fold_by_column(table, [one.old_row for one in asked], self._names)
-        for one in asked[:MAX_EXAMPLES]:
+        for one in asked[: 1 if len(asked) > MAX_EXAMPLES else None]:
             request = format_values(self._request(one, telling))
             lines.append(f"{'such as ' * (len(asked) > MAX_EXAMPLES)}{request}{self._instead(one)}")
 
@@ -190,6 +264,7 @@ class Answers:
                     "request": self._request(one, self._names),
                     "old": old[one.old_row][0].symbol,
                     "new": None if one.new_row is None else new[one.new_row][0].symbol,
+                    **({"why": one.why} if one.why else {}),
                 }
                 for one in asked
             ]
@@ -205,7 +280,7 @@ class Answers:
 
     def _instead(self, asked: Asked) -> str:
         if asked.new_row is None:
-            return ""
+            return f": {asked.why}" if asked.why else ""
         old, new = self._old.table.row(asked.old_row), self._new.table.row(asked.new_row)
         before = {"arch": old.arch, **old.values, "guard": old.guard}
         after = {"arch": new.arch, **new.values, "guard": new.guard}

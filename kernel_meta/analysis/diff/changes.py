@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kernel_meta.formatting import fold_values
+from kernel_meta.formatting import counted, fold_values
 from kernel_meta.table import Table
 
+COUNTS = ("added", "removed", "changed", "rebuilt", "lost", "moved")
 MAX_EXAMPLES = 3
 _MAX_COUNTED = 6
 
@@ -21,6 +22,12 @@ class Change(NamedTuple):
     items: Callable[[], Sequence[Mapping[str, Any]]]
     """Everything that the lines fold."""
     breaking: bool = False
+    subject: str = ""
+    """This text from a table ends the summary, and is shown however little room there is."""
+
+    @property
+    def is_loss(self) -> bool:
+        return self.breaking and self.kind in ("family", "lost", "not_proved", "binaries")
 
 
 class FamilyDiff(NamedTuple):
@@ -29,7 +36,7 @@ class FamilyDiff(NamedTuple):
     new_pin: str | None
     changes: Sequence[Change]
     counts: Mapping[str, int]
-    """It counts entries `added`, `removed` and `rebuilt`, and requests `lost` and `moved`."""
+    """It has the number of entries or requests for each of COUNTS."""
     new_blobs: frozenset[str]
     new_blob_bytes: int
     download_bytes: int | None = None
@@ -38,6 +45,10 @@ class FamilyDiff(NamedTuple):
     @property
     def breaking(self) -> bool:
         return any(change.breaking for change in self.changes)
+
+
+def unseen_text(entries: int) -> str:
+    return f"rebuilds cannot be seen for {counted(entries, 'entry')} with no hash"
 
 
 def with_counts(values: Iterable[Any]) -> str:

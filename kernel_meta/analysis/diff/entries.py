@@ -7,16 +7,24 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from kernel_meta.analysis.diff.changes import MAX_EXAMPLES, Change, fold_by_column, with_counts
-from kernel_meta.analysis.diff.pairing import Pairing, Side
+from kernel_meta.analysis.diff.changes import (
+    MAX_EXAMPLES,
+    Change,
+    fold_by_column,
+    unseen_text,
+    with_counts,
+)
+from kernel_meta.analysis.diff.pairing import Pairing, Shift, Side
+from kernel_meta.analysis.requests import chooses_tuning
 from kernel_meta.arch import driver_version_text
-from kernel_meta.columns import Column
+from kernel_meta.columns import Column, format_value
 from kernel_meta.formatting import counted, entry_data, entry_text, fold_values
 from kernel_meta.model import Kernel
 from kernel_meta.table import Table
 
 Pair = tuple[int, int]
 _MAX_STEPS = 8
+_MAX_NAMED = 10
 
 # Each gives None where the table does not know, as one that was imported alone does not.
 _FACTS: dict[str, tuple[str, Callable[[Kernel], Any]]] = {
@@ -33,7 +41,7 @@ _FACTS: dict[str, tuple[str, Callable[[Kernel], Any]]] = {
 
 
 def rows_change(kind: str, table: Table, numbers: Sequence[int], what: str = "") -> Change:
-    if len(numbers) <= MAX_EXAMPLES:
+    if len(numbers) <= (_MAX_NAMED if kind == "rebuilt" else MAX_EXAMPLES):
         lines = [entry_text(table, number) for number in numbers]
     else:
         lines = [f"arch: {with_counts(map(table.fields['arch'].at, numbers))}"]
@@ -43,17 +51,54 @@ def rows_change(kind: str, table: Table, numbers: Sequence[int], what: str = "")
 
 
 def rebuilt_rows(pairing: Pairing) -> list[int]:
+    def differs(old: Kernel, new: Kernel) -> bool:
+        return old.symbol != new.symbol or "" != old.sha256 != new.sha256 != ""
+
     old, new = pairing.old.kernels, pairing.new.kernels
     return sorted(
-        after
-        for before, after in pairing.partners.items()
-        if old[before] != new[after] and [k[:2] for k in old[before]] != [k[:2] for k in new[after]]
+        b
+        for a, b in pairing.partners.items()
+        if old[a] != new[b] and (len(old[a]) != len(new[b]) or any(map(differs, old[a], new[b])))
     )
+
+
+def shift_changes(pairing: Pairing) -> Iterator[Change]:
+    for shift in pairing.shifts:
+        yield _shift_change(pairing, shift)
+
+
+def _shift_change(pairing: Pairing, shift: Shift) -> Change:
+    old, new = pairing.old.table, pairing.new.table
+    lines = []
+    for name in shift.names:
+        steps = Counter((old.fields[name].at(a), new.fields[name].at(b)) for a, b in shift.pairs)
+        told = [
+            f"from {format_value(a)} to {format_value(b)}{f' ({count:,})' * (len(steps) > 1)}"
+            for (a, b), count in steps.most_common(MAX_EXAMPLES)
+        ]
+        lines.append(f"{name} went {', '.join(told)}{', ...' * (len(steps) > len(told))}")
+    is_tuning = all(old.columns[name].tuning for name in shift.names)
+    return Change(
+        "retuned" if is_tuning else "changed",
+        f"{counted(len(shift.pairs), 'entry')}{' retuned' * is_tuning}",
+        [],
+        lambda: [{"old": entry_data(old, a), "new": entry_data(new, b)} for a, b in shift.pairs],
+        # In other tables, the requests that this loses are listed as lost.
+        breaking=not (shift.is_retuning or chooses_tuning(old)),
+        subject="; ".join(lines),
+    )
+
+
+def unseen_rebuilds(pairing: Pairing) -> Iterator[Change]:
+    old, new = pairing.old.kernels, pairing.new.kernels
+    pairs = pairing.partners.items()
+    if count := sum(not (old[a][0].sha256 and new[b][0].sha256) for a, b in pairs):
+        yield Change("unseen", unseen_text(count), [], list)
 
 
 def fact_changes(pairing: Pairing) -> Iterator[Change]:
     old, new = pairing.old, pairing.new
-    pairs = sorted(pairing.partners.items())
+    pairs = sorted((pairing.partners | pairing.successors).items())
     differing = [(a, b) for a, b in pairs if old.kernels[a] != new.kernels[b]]
     for kind, (what, fact) in _FACTS.items():
         steps = [

@@ -9,8 +9,10 @@ from typing import NamedTuple
 from kernel_meta.analysis.presence.audit import Audit, audit_table
 from kernel_meta.analysis.presence.axes import bind_axes
 from kernel_meta.analysis.presence.requirements import Requirement, read_requirements
-from kernel_meta.analysis.presence.verdicts import FAILURES, Box, Verdict
+from kernel_meta.analysis.presence.verdicts import FAULTS, Box, Verdict
 from kernel_meta.analysis.presence.walk import Subject, Walk
+from kernel_meta.analysis.requests import chooses_tuning, guarded_sizes
+from kernel_meta.columns import Value
 from kernel_meta.errors import InputError, KernelNotFound, RequestError
 from kernel_meta.resolve.resolver import Resolver
 
@@ -24,7 +26,7 @@ class Outcome:
     """The verdict on each cell of one requirement."""
 
     def __init__(self, requirement: Requirement, subject: Subject) -> None:
-        self.requirement, self.resolver = requirement, subject.resolver
+        self.requirement, self.resolver, self._subject = requirement, subject.resolver, subject
         try:
             self._walk = Walk(requirement, bind_axes(requirement, subject.resolver), subject)
         except RequestError as error:
@@ -32,9 +34,27 @@ class Outcome:
         self.lengths = {axis.name: sum(map(len, axis.classes)) for axis in self._walk.trees.axes}
         self.counts: Counter[Verdict] = self._walk.trees.count(self._walk.tree)
         self.cells = self.counts.total() - self.counts[Verdict.EXCLUDED]
-        self.failed_cells = sum(self.counts[verdict] for verdict in FAILURES)
+        self.failed_cells = sum(self.counts[one] for one in FAULTS if self.is_error(one))
         if not self.cells:
             raise InputError(f"{requirement.where}: its exclusions leave no cell")
+
+    def is_error(self, verdict: Verdict) -> bool:
+        """The library of an imported table names the tuning values, so no call of its ties."""
+        return verdict is not Verdict.UNRANKED or chooses_tuning(self.resolver.table)
+
+    def example(self, verdict: Verdict, cell: Mapping[str, Value]) -> tuple[dict[str, int], str]:
+        """Gives sizes that a cell leaves out and that earn it the verdict, and the reason."""
+        alone = self.requirement._replace(axes={n: [v] for n, v in cell.items()}, exclusions=())
+        walk = Walk(alone, bind_axes(alone, self.resolver), self._subject)
+        if verdict not in walk.judge.examples:
+            return {}, ""
+        risk, example = walk.judge.examples[verdict]
+        names = risk.conditions[0].variables & example.keys()
+        sizes = {name: example[name] for name in sorted(names)}
+        if example and not risk.why:
+            guarded = guarded_sizes(self.resolver.table.guards)
+            sizes |= risk.calls.sizes_at(example, guarded - cell.keys())
+        return sizes, risk.why
 
     def boxes(self, verdict: Verdict) -> Iterator[Box]:
         for box in self._walk.trees.boxes(self._walk.tree, verdict):

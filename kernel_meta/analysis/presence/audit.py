@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kernel_meta.analysis.requests import (
-    Sizes,
-    choose,
-    devices_for,
-    drivers_for,
-    request_columns,
-    size_cases,
-)
+from kernel_meta.analysis.proof.choices import Prover
+from kernel_meta.analysis.proof.solver import solve
+from kernel_meta.analysis.requests import devices_for, drivers_for, guarded_sizes, request_columns
 from kernel_meta.analysis.subtables import Group, Subtable
 from kernel_meta.arch import Device, parse_device
-from kernel_meta.resolve.rowsets import RowSet, row_numbers, row_set
+from kernel_meta.resolve.rowsets import row_numbers, row_set
 
 
 class Tie(NamedTuple):
@@ -31,6 +26,14 @@ class Audit(NamedTuple):
     unreachable: Sequence[int]
     ambiguous: Sequence[Tie]
     """There is at most one for each set of column values."""
+    unproved: Sequence[Tie]
+    """These may be ambiguous at some sizes."""
+
+
+class _Finding(NamedTuple):
+    beaten: Sequence[int]
+    """These are places among the group's entries."""
+    tie: tuple[Device, dict[str, int] | None] | None
 
 
 def audit_table(whole: Subtable) -> Audit:
@@ -44,27 +47,23 @@ def audit_table(whole: Subtable) -> Audit:
     usable = 0
     for device in devices:
         usable |= whole.device_rows(device).usable
-    beaten: list[int] = []
-    ties: list[Tie] = []
+    prover, known = Prover(table), dict[object, _Finding]()
+    beaten, ties, unproved = list[int](), list[Tie](), list[Tie]()
     every_column, usual = list(table.columns), request_columns(table)
-    # Only a guard, or a rival with all the same values, can keep a usable entry from a request.
-    for group in whole.groups(every_column, least=1 if table.guards else 2):
-        unchosen, tie = group.rows, None
-        for device, sizes, rows in _answers(group, devices):
-            if rows.bit_count() == 1:
-                unchosen &= ~rows
-            elif rows and not tie:
-                tie = _tie(group, device, every_column, sizes)
-        beaten += group.subtable.numbers_of(unchosen) if unchosen else []
-        ties += [tie] if tie else []
-    if usual != every_column:
-        for group in whole.groups(usual, least=2):
-            for device, sizes, rows in _answers(group, devices):
-                if rows.bit_count() > 1 and group.subtable.varying(rows):
-                    ties.append(_tie(group, device, usual, sizes))
-                    break
+    for names in [every_column] if usual == every_column else [every_column, usual]:
+        is_whole = names is every_column
+        # Only a guard, or a rival with all the same values, can keep a usable entry from a request.
+        for group in whole.groups(names, least=1 if table.guards and is_whole else 2):
+            numbers = group.numbers
+            if (key := (is_whole, *map(prover.likeness, numbers))) not in known:
+                known[key] = _examine(prover, group, devices, is_whole)
+            beaten += [numbers[at] for at in known[key].beaten]
+            if tie := known[key].tie:
+                device, sizes = tie
+                request = {name: table.fields[name].at(group.number) for name in names}
+                (unproved if sizes is None else ties).append(Tie(device, request | (sizes or {})))
     unreachable = (whole.everything & ~usable | row_set(beaten, len(table))) & ~oversized
-    return Audit(list(row_numbers(oversized)), list(row_numbers(unreachable)), ties)
+    return Audit(list(row_numbers(oversized)), list(row_numbers(unreachable)), ties, unproved)
 
 
 def _distinct_devices(whole: Subtable) -> list[Device]:
@@ -77,12 +76,20 @@ def _distinct_devices(whole: Subtable) -> list[Device]:
     return list(found.values())
 
 
-def _answers(group: Group, devices: Sequence[Device]) -> Iterator[tuple[Device, Sizes, RowSet]]:
-    for sizes, guards in size_cases(group):
-        for device in devices:
-            yield device, sizes, choose(group.subtable, group.rows, device, guards)
-
-
-def _tie(group: Group, device: Device, names: Sequence[str], sizes: Sizes) -> Tie:
-    fields = group.subtable.table.fields
-    return Tie(device, {**{name: fields[name].at(group.number) for name in names}, **sizes})
+def _examine(prover: Prover, group: Group, devices: Sequence[Device], is_whole: bool) -> _Finding:
+    """If the request `is_whole`, it names every column. Otherwise only new ties are of interest."""
+    calls, numbers = prover.calls(group.number), group.numbers
+    beaten = set(numbers if is_whole else ())
+    tie: tuple[Device, dict[str, int] | None] | None = None
+    for device in devices:
+        choice = prover.choose(group, device, calls)
+        for number in beaten & choice.chosen.keys():
+            if solve(choice.chosen[number], calls.assumed_by(choice.chosen[number])) != "none":
+                beaten.remove(number)
+        for tier, ties in choice.ties:
+            if tie is None and (is_whole or group.subtable.varying(tier)):
+                if not isinstance(answer := solve(ties, calls.assumed_by(ties)), str):
+                    tie = device, calls.sizes_at(answer, guarded_sizes(group.guards))
+                elif answer == "unknown":
+                    tie = device, None
+    return _Finding([at for at, number in enumerate(numbers) if number in beaten], tie)

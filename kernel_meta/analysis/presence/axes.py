@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from kernel_meta import expression, limits
 from kernel_meta.analysis.presence.requirements import Requirement, value_counts
+from kernel_meta.analysis.requests import guarded_sizes
 from kernel_meta.arch import parse_device
 from kernel_meta.columns import Column, Value
 from kernel_meta.dtypes import DTYPES
@@ -18,7 +19,7 @@ from kernel_meta.errors import InputError, RequestError, suggestion
 from kernel_meta.resolve.resolver import Resolver
 
 Role = Literal["size", "arch", "column"]
-_ORDER: tuple[Role, ...] = ("size", "arch", "column")
+_ORDER: tuple[Role, ...] = ("arch", "column", "size")
 
 
 class Axis(NamedTuple):
@@ -26,13 +27,13 @@ class Axis(NamedTuple):
     role: Role
     classes: Sequence[Sequence[Value]]
     exclusions: Sequence[int]
-    """For each class, a mask of the exclusions that it does not escape."""
+    """For each class, it has a mask of the exclusions that it does not escape."""
     named_by: int
-    """A mask of the exclusions that name this axis."""
+    """This is the mask of the exclusions that name this axis."""
 
 
 def bind_axes(requirement: Requirement, resolver: Resolver) -> list[Axis]:
-    """Sizes first, then the device, then columns. Raises RequestError for a bad name or value."""
+    """Gives the device, the columns, then the sizes. A bad name or value raises RequestError."""
     for exclusion in requirement.exclusions:
         if not exclusion:
             raise InputError(f"{requirement.where}: an empty exclude leaves no cell")
@@ -42,13 +43,22 @@ def bind_axes(requirement: Requirement, resolver: Resolver) -> list[Axis]:
                 f"{requirement.where}: exclude names {name!r}, which the block does not list{hint}"
             )
     guards = resolver.table.guards
-    guarded = {name for guard in guards for name in expression.names(expression.parse(guard))}
+    guarded = guarded_sizes(guards)
     listed = {name: values for name, values in requirement.axes.items() if name in guarded}
     _limit_guard_tests(sum(value_counts(listed)) * len(guards), requirement)
     axes = [_axis(name, requirement, resolver) for name in requirement.axes]
     cases = math.prod(len(axis.classes) for axis in axes if axis.role == "size")
     _limit_guard_tests(cases * max(len(guards), 1), requirement)
+    if resolver.table.call is not None:
+        # Checks, lets and launches can tell apart sizes that the guards cannot.
+        axes = [_single_values(a) if a.role == "size" else a for a in axes]
     return sorted(axes, key=lambda axis: _ORDER.index(axis.role))
+
+
+def _single_values(axis: Axis) -> Axis:
+    pairs = zip(axis.classes, axis.exclusions, strict=True)
+    masks = {value: mask for values, mask in pairs for value in values}
+    return axis._replace(classes=[[value] for value in masks], exclusions=list(masks.values()))
 
 
 def _limit_guard_tests(count: int, requirement: Requirement) -> None:

@@ -10,10 +10,10 @@ from typing import Any, Literal, NamedTuple
 from kernel_meta.analysis.presence import Check, Outcome
 from kernel_meta.analysis.presence.audit import Audit, Tie
 from kernel_meta.analysis.presence.requirements import Requirement
-from kernel_meta.analysis.presence.verdicts import FAILURES, WARNINGS, Box, Verdict
+from kernel_meta.analysis.presence.verdicts import FAULTS, Box, Verdict
 from kernel_meta.arch import Device, driver_version_text, parse_device
 from kernel_meta.columns import format_values
-from kernel_meta.errors import AmbiguousRequest
+from kernel_meta.errors import AmbiguousRequest, KernelNotFound
 from kernel_meta.formatting import counted, entry_data, entry_text, fold_box
 from kernel_meta.model import Row
 from kernel_meta.resolve import misses
@@ -55,7 +55,7 @@ def all_findings(check: Check) -> list[Finding]:
 
 def outcome_findings(outcome: Outcome) -> Iterator[Finding]:
     requirement = outcome.requirement
-    for verdict in (*FAILURES, *WARNINGS):
+    for verdict in FAULTS:
         if count := outcome.counts[verdict]:
             items = [
                 Item(
@@ -66,7 +66,7 @@ def outcome_findings(outcome: Outcome) -> Iterator[Finding]:
                 for at, box in enumerate(islice(outcome.boxes(verdict), MAX_LISTED))
             ]
             summary = f"{count:,} of {counted(outcome.cells, 'cell')}: {verdict.value}"
-            level: Level = "error" if verdict in FAILURES else "warning"
+            level: Level = "error" if outcome.is_error(verdict) else "warning"
             kind = verdict.name.lower()
             yield Finding(level, kind, requirement.family, summary, count, items, requirement)
 
@@ -85,14 +85,25 @@ def _box_text(box: Box, outcome: Outcome) -> str:
 
 def _explain(outcome: Outcome, verdict: Verdict, box: Box) -> list[str]:
     """The box's first cell stands for all of it."""
-    resolver, table = outcome.resolver, outcome.resolver.table
+    table = outcome.resolver.table
     cell = {name: values[0] for name, values in box.items()}
-    arch = cell.pop("arch", None)
+    sizes, why = outcome.example(verdict, cell) if table.guards or table.call else ({}, "")
+    if verdict is Verdict.NOT_PROVED:
+        advice = "list the sizes, or simplify the expressions"
+        return [f"no proof and no counterexample for {why or 'the guards'}; {advice}"]
+    if verdict is Verdict.REFUSED:
+        return [f"{why}, but {format_values(sizes)}" if sizes else why]
+    cell |= {name: size for name, size in sizes.items() if name in table.sizes}
+    return [f"such as {format_values(sizes)}"] * bool(sizes) + _entries(outcome, verdict, cell)
+
+
+def _entries(outcome: Outcome, verdict: Verdict, cell: dict[str, Any]) -> list[str]:
+    resolver, table, arch = outcome.resolver, outcome.resolver.table, cell.pop("arch", None)
     device = Device(str(arch), outcome.requirement.min_driver) if arch else None
     if verdict in (Verdict.MISSING, Verdict.NOT_BY_DEFAULT):
         request = cell if verdict is Verdict.MISSING else resolver.with_defaults(cell)
         nearest = misses.nearest(resolver, device, request)
-        return [f"nearest: {miss}" for miss in nearest[:_MAX_ENTRIES]]
+        return [f"nearest: {miss}" for miss in nearest[:_MAX_ENTRIES] if miss.mismatches]
     if device and verdict in (Verdict.AMBIGUOUS, Verdict.UNRANKED):
         return _why_ambiguous(resolver, Tie(device, cell))
     rows: Iterator[Row] = map(table.row, row_numbers(resolver.matching(cell, device)))
@@ -104,7 +115,7 @@ def _explain(outcome: Outcome, verdict: Verdict, box: Box) -> list[str]:
 def _why_ambiguous(resolver: Resolver, tie: Tie) -> list[str]:
     try:
         resolver.resolve(*tie)
-    except AmbiguousRequest as error:
+    except (AmbiguousRequest, KernelNotFound) as error:
         return [str(error)]
     return []
 
@@ -126,6 +137,11 @@ def _audit_findings(resolver: Resolver, audit: Audit) -> Iterator[Finding]:
     if ties := audit.ambiguous:
         items = [_tie_item(resolver, t, at < MAX_SHOWN) for at, t in enumerate(ties[:MAX_LISTED])]
         yield finding("tie", ties, f"{counted(len(ties), 'request')}: ambiguous", items)
+    if ties := audit.unproved:
+        items = [_tie_item(resolver, tie, False) for tie in ties[:MAX_LISTED]]
+        yield finding(
+            "tie", ties, f"{counted(len(ties), 'request')}: not proved to have no tie", items
+        )
 
 
 def _excess(table: Table, number: int) -> str:

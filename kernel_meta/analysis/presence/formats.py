@@ -31,7 +31,7 @@ class Result(NamedTuple):
 def as_text(result: Result) -> str:
     lines = []
     for finding in result.findings:
-        where = f"{finding.requirement.where}: " if finding.requirement else ""
+        where = f"{one_line(finding.requirement.where)}: " if finding.requirement else ""
         lines += [f"{where}{finding.level}: {_title(finding)}", *_details(finding)]
     return "\n".join([*lines, summary(result)])
 
@@ -48,7 +48,7 @@ def summary(result: Result) -> str:
         parts.append(f"{counted(result.proved_blobs, 'blob')} proved")
     if alone := [name for name, one in check.resolvers.items() if not one.table.has_binaries]:
         parts.append(f"by the table alone for {', '.join(alone)}, which has no binaries")
-    return f"{'passed' if result.passed else 'FAILED'}: {', '.join(parts)}"
+    return one_line(f"{'passed' if result.passed else 'FAILED'}: {', '.join(parts)}")
 
 
 def describe(finding: Finding) -> str:
@@ -124,7 +124,7 @@ def as_annotations(result: Result, manifest_path: str) -> Iterator[str]:
         yield annotation(
             "error" if result.fails(finding) else "warning",
             "\n".join(_details(finding)) or finding.summary,
-            file=os.path.relpath(source.path if source else manifest_path),
+            file=one_line(os.path.relpath(source.path if source else manifest_path)),
             line=str(source.line if source else 1),
             title=_title(finding),
         )

@@ -11,6 +11,8 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum
+from itertools import accumulate
+from operator import or_
 
 from kernel_meta.analysis.presence.axes import Axis
 from kernel_meta.columns import Value
@@ -26,14 +28,15 @@ class Verdict(Enum):
     FORBIDDEN = "forbidden, but has a kernel"
     UNRANKED = "ambiguous without more columns"
     NOT_BY_DEFAULT = "no kernel with the default values"
+    REFUSED = "the call is refused"
+    NOT_PROVED = "not proved"
     PASSED = "passed"
     EXCLUDED = "excluded"
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and this is a hot path.
 
 
-FAILURES = (Verdict.MISSING, Verdict.NO_BINARY, Verdict.AMBIGUOUS, Verdict.FORBIDDEN)
-WARNINGS = (Verdict.UNRANKED, Verdict.NOT_BY_DEFAULT)
+FAULTS = tuple(one for one in Verdict if one not in (Verdict.PASSED, Verdict.EXCLUDED))
 
 
 class Branch:
@@ -56,6 +59,11 @@ class Trees:
         self._made: list[dict[tuple[Tree, ...], Tree]] = [{} for _ in axes]
         lengths = [sum(map(len, axis.classes)) for axis in axes]
         self.cells_from = [math.prod(lengths[depth:]) for depth in range(len(axes) + 1)]
+        to_come = accumulate((axis.named_by for axis in reversed(axes)), or_, initial=0)
+        self.settled = [~mask for mask in reversed(list(to_come))]
+        """For each depth, it has the mask of the exclusions that name no further axis."""
+        self.uniform = functools.cache(self._uniform)
+        self.merged = functools.cache(self._merged)
 
     def join(self, depth: int, children: tuple[Tree, ...]) -> Tree:
         made = self._made[depth]
@@ -66,10 +74,33 @@ class Trees:
             tree = made[children] = first if is_uniform else Branch(children)
         return tree
 
-    def count(self, tree: Tree) -> Counter[Verdict]:
+    def _uniform(self, depth: int, exclusions: int, verdict: Verdict) -> Tree:
+        """Gives one verdict to every cell that escapes the exclusions."""
+        if exclusions & self.settled[depth]:
+            return Verdict.EXCLUDED
+        if not exclusions:
+            return verdict
+        masks = self.axes[depth].exclusions
+        return self.join(
+            depth, tuple(self.uniform(depth + 1, exclusions & m, verdict) for m in masks)
+        )
+
+    def _merged(self, depth: int, needs_both: bool, one: Tree, other: Tree) -> Tree:
+        """A cell passes if it does in both trees, or else if it does in either."""
+        if isinstance(one, Verdict) and isinstance(other, Verdict):
+            if needs_both:
+                return other if one is Verdict.PASSED else one
+            return other if one is Verdict.MISSING or other is Verdict.PASSED else one
+        count = len(self.axes[depth].classes)
+        sides = (s.children if isinstance(s, Branch) else [s] * count for s in (one, other))
+        return self.join(
+            depth, tuple(map(functools.partial(self.merged, depth + 1, needs_both), *sides))
+        )
+
+    def count(self, tree: Tree, start: int = 0) -> Counter[Verdict]:
         counts = Counter[Verdict]()
         ways: dict[Tree, int] = {tree: 1}
-        for depth, cells in enumerate(self.cells_from):
+        for depth, cells in enumerate(self.cells_from[start:], start):
             below: dict[Tree, int] = {}
             for node, paths in ways.items():
                 if isinstance(node, Verdict):

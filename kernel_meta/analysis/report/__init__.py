@@ -11,20 +11,19 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
-from kernel_meta.analysis.requests import devices_for, probe_sizes, rows_without_binary
-from kernel_meta.arch import Device
-from kernel_meta.columns import format_value, format_values
+from kernel_meta import expression
+from kernel_meta.analysis.requests import devices_for, guarded_sizes, without_binary
+from kernel_meta.arch import KNOWN_CHIPS, Device
+from kernel_meta.columns import format_value
 from kernel_meta.resolve.resolver import Resolver
-from kernel_meta.resolve.rowsets import RowSet
+from kernel_meta.resolve.rowsets import RowSet, row_set
 from kernel_meta.table import Field
-
-_MAX_SIZE_CASES = 64
 
 
 def render_report(
     title: str, families: Sequence[tuple[str, Resolver]], devices: Sequence[Device] = ()
 ) -> str:
-    """`families` are pins with their resolvers. With no devices, it shows all that run an entry."""
+    """`families` are pins with their resolvers. With no devices, it shows every known one."""
     data = [_family(pin, resolver, devices) for pin, resolver in families]
     files = resources.files(__name__)
     script = files.joinpath("page.js").read_text("utf-8")
@@ -38,18 +37,22 @@ def render_report(
 
 
 def _family(pin: str, resolver: Resolver, devices: Sequence[Device]) -> dict[str, Any]:
-    """Which rows a device or some sizes admit is settled here, by the resolver."""
+    """Which rows a device can run is settled here, by the resolver."""
     table = resolver.table
 
     def bits(rows: RowSet) -> str:
         return _base64(rows.to_bytes((len(table) + 7) // 8, "little"))
 
-    alike: dict[RowSet, list[str]] = {}
-    for device in devices or devices_for(table):
-        alike.setdefault(resolver.device_rows(device).usable, []).append(device.arch)
-    cases = probe_sizes(frozenset(table.guards))[:_MAX_SIZE_CASES] if table.guards else []
+    alike: dict[tuple[RowSet, RowSet], list[str]] = {}
+    for device in devices or dict.fromkeys([*devices_for(table), *map(Device, KNOWN_CHIPS)]):
+        rows = resolver.device_rows(device)
+        alike.setdefault((rows.usable, rows.arch), []).append(device.arch)
     blobs = table.blobs
     places = {blob.sha256: at for at, blob in enumerate(blobs)}
+    symbols, used = list[str](), list[list[int]]()
+    for of_row in map(table.kernels, range(len(table))):
+        symbols.append(", ".join([kernel.symbol for kernel in of_row]))
+        used.append([places[kernel.sha256] for kernel in of_row if kernel.sha256 in places])
     return {
         "name": table.name,
         "pin": pin,
@@ -63,23 +66,26 @@ def _family(pin: str, resolver: Resolver, devices: Sequence[Device]) -> dict[str
             }
             for name, column in table.columns.items()
         ],
-        "target": _field(table.fields["arch"]),
-        "guard": _field(table.fields["guard"]),
-        "devices": [{"names": names, "rows": bits(rows)} for rows, names in alike.items()],
-        "sizes": [
-            {
-                "label": format_values(sizes),
-                "rows": bits(resolver.guard_rows(sizes, resolver.everything).passing),
-            }
-            for sizes in cases
+        "target": {"name": "target", **_field(table.fields["arch"])},
+        "guard": {"name": "guard", **_field(table.fields["guard"])},
+        "guardTrees": [_tree(expression.parse(g or "1")) for g in table.fields["guard"].values],
+        "sizes": sorted(guarded_sizes(table.guards)),
+        "devices": [
+            {"names": names, "rows": bits(usable), "targetRows": bits(runnable)}
+            for (usable, runnable), names in alike.items()
         ],
-        "withoutBinary": bits(rows_without_binary(table)),
+        "withoutBinary": bits(row_set(without_binary(table), len(table))),
         "blobBytes": [blob.size for blob in blobs],
-        "blobs": [
-            [places[kernel.sha256] for kernel in table.kernels(number) if kernel.sha256 in places]
-            for number in range(len(table))
-        ],
+        "blobs": used,
+        "symbols": symbols,
     }
+
+
+def _tree(node: expression.Node) -> Any:
+    """Numbers go as text, since JSON in a browser holds only 53 bits."""
+    if isinstance(node, expression.Operation):
+        return [node.operator, *map(_tree, node.operands)]
+    return ["size", node] if isinstance(node, str) else ["number", str(int(node))]
 
 
 def _field(field: Field) -> dict[str, Any]:

@@ -1,0 +1,151 @@
+"""What an entry demands of a call before it launches. It follows include/artifact_loader/op.hpp."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from kernel_meta import expression
+from kernel_meta.analysis.proof import terms as t
+from kernel_meta.analysis.proof.arithmetic import Value, translate
+from kernel_meta.analysis.proof.calls import Calls, Demand
+from kernel_meta.analysis.proof.terms import FALSE, TRUE, Term
+from kernel_meta.launch.params import INTEGER_BYTES, REAL_BYTES, layout
+from kernel_meta.launch.scope import integer_tree, real_tree
+from kernel_meta.model import Json, Kernel
+from kernel_meta.userfiles import as_list
+
+_SM_COUNT = t.variable("sm_count", (1, 1024, 1))
+_MAX_GRID = ((1 << 31) - 1, 65535, 65535)
+_MAX_THREADS = 1024
+_MAX_BOX = 256
+_VAST = (1 << 31) - 1
+
+
+class Launch:
+    def __init__(self, calls: Calls, launch: Json, columns: Mapping[str, int | str]) -> None:
+        self._calls, self._launch, self._columns = calls, launch, columns
+        self._named = functools.cache(self._look_up)
+
+    def demands(self, kernels: Sequence[Kernel], shared_limit: int | None) -> tuple[Demand, ...]:
+        found = []
+        for check in self._launch.get("checks", []):
+            written = check["that"] if isinstance(check, dict) else check
+            found.append(Demand(str(written), self._value(written).holds))
+        for workspace in self._launch.get("workspaces", []):
+            found += self._between(f"the bytes of {workspace['name']}", workspace["bytes"], 0)
+        for described, kernel in zip(self._launch["kernels"], kernels, strict=False):
+            when = self._value(described.get("when", 1))
+            grid = [self._value(size) for size in as_list(described["grid"])]
+            wanted = t.truth(when.term)
+            runs = t.all_of(wanted, *(t.truth(size.term) for size in grid))
+            defined = t.any_of(t.not_(wanted), t.all_of(*(size.defined for size in grid)))
+            found.append(Demand("a grid that can be worked out", t.all_of(when.defined, defined)))
+            for demand in self._of_kernel(described, kernel, shared_limit):
+                if demand.holds is not TRUE:
+                    found.append(demand._replace(holds=t.any_of(t.not_(runs), demand.holds)))
+        return tuple(demand for demand in found if demand.holds is not TRUE)
+
+    def _look_up(self, name: str) -> Value:
+        if name in self._columns:
+            return Value(t.constant(expression.as_integer(self._columns[name])))
+        if name in self._launch.get("let", {}):
+            return self._value(self._launch["let"][name])
+        return Value(_SM_COUNT) if name == "sm_count" else self._calls.named(name)
+
+    def _value(self, written: int | str) -> Value:
+        return translate(integer_tree(written), self._named, self._calls.listed)
+
+    def _between(self, what: str, written: Any, least: int, most: int = t.INT64[1]) -> list[Demand]:
+        term, defined = self._value(written)
+        found = [Demand(f"{what} ({written}) to be worked out", defined)]
+        for side, limit, holds in (
+            ("least", least, t.at_most(t.constant(least), term)),
+            ("most", most, t.at_most(term, t.constant(most))),
+        ):
+            if limit not in t.INT64[:2] and holds is not TRUE:
+                scope = self._calls.usual_sizes(holds) if abs(limit) >= _VAST else TRUE
+                found.append(Demand(f"{what} ({written}) to be at {side} {limit:,}", holds, scope))
+        return found
+
+    def _of_kernel(self, described: Json, kernel: Kernel, shared: int | None) -> Iterator[Demand]:
+        grid = [*as_list(described["grid"]), 1, 1]
+        for axis, most in enumerate(_MAX_GRID):
+            yield from self._between(f"grid[{axis}]", grid[axis], 0, most)
+        for size, by in zip(
+            grid, as_list(described.get("cluster", [*kernel.cluster])), strict=False
+        ):
+            yield from self._between("the cluster", by, 1)
+            yield self._multiple(size, by)
+        threads, most = TRUE, kernel.threads or _MAX_THREADS
+        for size in as_list(described.get("block", [])):
+            yield from self._between("the block", size, 1)
+            threads = t.multiply(threads, self._value(size).term)
+        yield Demand(f"at most {most} threads in a block", t.at_most(threads, t.constant(most)))
+        room = shared - kernel.static_shared_bytes if shared else t.INT64[1]
+        yield from self._between("shared_bytes", described.get("shared_bytes", 0), 0, room)
+        for param in described.get("params", []):
+            for _, kind, field in layout(param).fields:
+                yield from self._of_parameter(kind, field)
+
+    def _of_parameter(self, kind: str, field: Json) -> Iterator[Demand]:
+        written = field[kind]
+        if kind in INTEGER_BYTES:
+            bits = 1 if kind == "bool" else 8 * INTEGER_BYTES[kind]
+            least = -(1 << bits - 1) if kind.startswith("i") else 0
+            most = min(least + (1 << bits) - 1, t.INT64[1])
+            yield from self._between(f"the {kind} parameter", written, least, most)
+            yield self._multiple(written, field.get("multiple_of", 1))
+        elif kind in REAL_BYTES:
+            yield Demand(f"{written} to be worked out", self._real(real_tree(written)).defined)
+        elif kind == "tensor_map":
+            for size in field["box"]:
+                yield from self._between(f"the box of {written}", size, 1, _MAX_BOX)
+            layouts = [*field.get("shape", []), 0, *field.get("strides", []), 0]
+            layouts += [field.get("itemsize", 0), field.get("swizzle", 0), field["box"][-1]]
+            yield self._unknown(f"a layout that suits the tensor map of {written}", layouts)
+        elif written != "null" and (field.get("offset") or self._asks_alignment(field)):
+            sizes = [w["bytes"] for w in self._launch.get("workspaces", []) if w["name"] == written]
+            address = [field.get("offset", 0), field.get("align", 1), *sizes]
+            yield self._unknown(f"an address that suits the pointer into {written}", address)
+
+    def _asks_alignment(self, pointer: Json) -> bool:
+        """Workspaces have the largest alignment that a pointer may ask for."""
+        tensor = self._calls.tensors.get(pointer["pointer"])
+        return tensor is not None and pointer.get("align", 1) > tensor.get("align", 1)
+
+    def _multiple(self, written: Any, of: Any) -> Demand:
+        remainder = t.modulo(self._value(written).term, self._value(of).term)
+        return Demand(f"{written} to be a multiple of {of}", t.equal(remainder, FALSE))
+
+    def _unknown(self, text: str, depends_on: Iterable[Any]) -> Demand:
+        values = tuple(map(self._value, depends_on))
+        return Demand(text, _unknown_condition(text, values), is_exact=False)
+
+    def _real(self, node: expression.Node) -> Value:
+        """The term is 0 where the number is. A float argument, or a sum, is taken not to be 0."""
+        assert isinstance(node, expression.Operation) and self._calls.signature
+        first, *rest = node.operands
+        if node.operator == "bits":
+            return Value(t.constant(first != 0))
+        if node.operator == "real" and self._calls.signature.scope.kinds.get(str(first)) == "float":
+            return Value(TRUE)
+        if node.operator == "real":
+            return translate(first, self._named, self._calls.listed)
+        if node.operator == "if":
+            test = translate(first, self._named, self._calls.listed)
+            pairs = zip(*map(self._real, rest), strict=True)
+            term, defined = (t.when(t.truth(test.term), *pair) for pair in pairs)
+            return Value(term, t.all_of(test.defined, defined))
+        operands = list(map(self._real, node.operands))
+        nonzero = [t.truth(operand.term) for operand in operands]
+        defined = t.all_of(
+            *(one.defined for one in operands), *nonzero[1:] * (node.operator == "/.")
+        )
+        return Value(TRUE if node.operator in ("+.", "-.") else t.all_of(*nonzero), defined)
+
+
+@functools.cache
+def _unknown_condition(text: str, values: tuple[Value, ...]) -> Term:
+    return t.variable(f"{text} {[value.term.serial for value in values]}", (0, 1, 1))

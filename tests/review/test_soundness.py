@@ -1,0 +1,188 @@
+"""`check` and `diff` against calls through the real runner, on seeded families and changes."""
+
+import copy
+import itertools
+import json
+import random
+
+import pytest
+
+from kernel_meta.analysis.diff import compare_tables
+from kernel_meta.analysis.presence import run_check
+from kernel_meta.analysis.presence.requirements import parse_requirement
+from kernel_meta.analysis.presence.verdicts import Verdict
+from kernel_meta.columns import Column
+from kernel_meta.errors import ArtifactError
+from kernel_meta.resolve.resolver import Resolver
+from tests.support import stand_in
+from tests.support.launching import SmallFamily
+
+HIDDEN = [8, 24]
+ROWS = [0, 1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 17, 33, 64, 97, 300, 70000]
+WINDOWS = [None, -1, 0, 1, 2, 7, 40]
+CALLS = list(itertools.product(HIDDEN, ROWS, WINDOWS, [None, False, True]))
+
+
+def condition(rng, names=("rows", "rows", "window", "tiles")):
+    a, b, n = rng.choice(names), rng.choice(names), rng.choice([1, 2, 4, 8, 16, 64])
+    return rng.choice(
+        [
+            f"{a} <= {n}",
+            f"{a} > {n}",
+            f"{a} * hidden <= {n} * 12",
+            f"{a} % {n} == 0",
+            f"{a} != {n + 1}",
+            f"hidden % {a} == 0",
+            f"{a} <= {b} + {n}",
+            f"{a} * {b} < {n} or fast",
+            f"hidden <= {n} or {a} >= 0",
+            f"{a} * {1 << 58} >= 0",
+        ]
+    )
+
+
+def random_entry(rng):
+    values = {"hidden": rng.choice(HIDDEN), "fast": rng.random() < 0.3}
+    return values | {"tile": rng.choice([1, 2, 4]), "guard": condition(rng)}
+
+
+def random_family(rng):
+    fallbacks = [
+        {"hidden": hidden, "fast": fast, "tile": 4, "guard": ""}
+        for hidden, fast in itertools.product(HIDDEN, [False, True])
+        if rng.random() < 0.85
+    ]
+    family = {
+        "entries": [*fallbacks, *(random_entry(rng) for _ in range(rng.randint(0, 4)))],
+        "prefer": (1, 2, 4),
+        "fast": False,
+        "window": "min = 0, default = 0",
+        "tiles": "cdiv(rows, 4)",
+        "call_checks": [],
+        "launch_checks": [],
+        "grid": ["rows"],
+        "param": 'i32 = "rows"',
+    }
+    return changed(rng, family) if rng.random() < 0.6 else family
+
+
+def changed(rng, family):
+    family, at = copy.deepcopy(family), rng.randrange(len(family["entries"]) or 1)
+    entries = family["entries"]
+    changes = [
+        {"entries": entries[:at] + entries[at + 1 :]},
+        {"entries": [*entries, random_entry(rng)]},
+        {
+            "entries": [
+                e | {"guard": condition(rng)} if n == at else e for n, e in enumerate(entries)
+            ]
+        },
+        {
+            "entries": [
+                e | {"tile": rng.choice([1, 2])} if n == at else e for n, e in enumerate(entries)
+            ]
+        },
+        {"launch_checks": [condition(rng, ("rows", "window", "tiles", "tile"))]},
+        {"launch_checks": [f"tile > 1 or ({condition(rng)})"]},
+        {"call_checks": [condition(rng, [rng.choice(["rows", "window"])]).replace("fast", "0")]},
+        {"prefer": rng.choice([(4, 2, 1), (2,), (4,)])},
+        {"fast": not family["fast"]},
+        {
+            "window": rng.choice(
+                ["min = 1, default = 0", "min = 0, max = 7, default = 2", "default = 1"]
+            )
+        },
+        {"tiles": rng.choice(["rows // 2", "64 // rows", "rows + window"])},
+        {"grid": rng.choice([[1, "rows"], ["cdiv(rows, tile)"], ["rows // (tile - 1)"]])},
+        {
+            "param": rng.choice(
+                ['u8 = "rows"', 'i32 = "rows", multiple_of = 2', 'f32 = "1 / window"']
+            )
+        },
+    ]
+    return family | rng.choice(changes)
+
+
+def build(family):
+    text = f"""
+        [call]
+        args = [
+          {{ name = "x", dtype = "uint8", shape = ["rows", "hidden"] }},
+          {{ name = "window", type = "int", {family["window"]} }},
+        ]
+        let = {{ tiles = "{family["tiles"]}" }}
+        checks = {json.dumps(family["call_checks"])}
+        [launch]
+        checks = {json.dumps(family["launch_checks"])}
+        [[launch.kernels]]
+        grid = {json.dumps(family["grid"])}
+        block = 32
+        params = ["x", {{ {family["param"]} }}]
+    """
+    columns = [
+        Column("hidden", "int"),
+        Column("fast", "bool", default=family["fast"]),
+        Column("tile", "int", tuning=True, prefer=family["prefer"]),
+    ]
+    # A table has one entry for each guard, once the entry's own columns are filled in.
+    entries = {tuple(sorted(entry.items())): entry for entry in family["entries"]}
+    return SmallFamily(text, columns, entries.values())
+
+
+@pytest.fixture
+def works():
+    """Gives those of CALLS that a family launches."""
+    with stand_in.machine("sm_90") as gpu:
+        tensors = {(r, h): gpu.tensor((r, h), "uint8") for r in ROWS for h in HIDDEN}
+
+        def launches(family, hidden, rows, window, fast):
+            try:
+                family.call(tensors[rows, hidden], window=window, fast=fast)
+            except ArtifactError:
+                return False
+            return True
+
+        yield lambda family: {call for call in CALLS if launches(family, *call)}
+
+
+@pytest.mark.parametrize("first", range(0, 120, 40))
+def test_a_change_that_fails_a_call_is_breaking(works, first):
+    seen = set()
+    for seed in range(first, first + 40):
+        rng = random.Random(seed)
+        family = random_family(rng)
+        old, new = build(family), build(changed(rng, family))
+        diff = compare_tables("op", ("0" * 64, old.table), ("1" * 64, new.table))
+        lost = works(old) - works(new)
+        assert diff.breaking or not lost, (seed, lost)
+        assert "not_proved" not in [change.kind for change in diff.changes], seed
+        seen.add((diff.breaking, bool(lost)))
+    assert seen >= {(True, True), (False, False)}
+
+
+@pytest.mark.parametrize("first", range(0, 120, 40))
+def test_every_call_in_a_cell_that_passes_works(works, first):
+    seen = set()
+    for seed in range(first, first + 40):
+        rng = random.Random(seed)
+        family = build(random_family(rng))
+        axes = {"hidden": HIDDEN, "rows": ROWS, "window": WINDOWS[1:], "fast": [False, True]}
+        axes = {n: values for n, values in axes.items() if n == "hidden" or rng.random() < 0.5}
+        block = parse_requirement("require", {"family": "op", "arch": "sm_90", **axes}, "r", 1)
+        (outcome,) = run_check([block], lambda _, f=family: Resolver(f.table)).outcomes
+        passing, working = list(outcome.boxes(Verdict.PASSED)), works(family)
+        assert not outcome.counts[Verdict.NOT_PROVED], seed
+        scalar = family.table.call["args"][1]
+        least, most = scalar.get("min", -99), scalar.get("max", 99)
+        for call in CALLS:
+            cell = dict(zip(("hidden", "rows", "window", "fast"), call, strict=True))
+            window = cell["window"]
+            in_bounds = window is None or least <= window <= most
+            if (cell["fast"] is None) == ("fast" in axes) or not (in_bounds or "window" in axes):
+                continue
+            passed = any(all(cell[name] in box[name] for name in axes) for box in passing)
+            assert call in working or not passed, (seed, cell)
+            if len(axes) == len(cell) and window is not None:
+                assert passed == (call in working), (seed, cell)
+            seen.add(passed)
+    assert seen == {True, False}
