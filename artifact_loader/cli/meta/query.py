@@ -1,8 +1,12 @@
-"""List the entries that fit a request, or with --resolve the one that a call would get."""
+"""List the entries that fit a request, or with --resolve the one that a call would get.
+
+Given a hash, or its first 8 digits or more, it says what that blob is and where it came from.
+"""
 
 from __future__ import annotations
 
 import argparse
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,15 +21,21 @@ from artifact_loader.family import Entry, Family
 from artifact_loader.registry import Registry
 from kernel_meta.arch import Device
 from kernel_meta.columns import Value, format_value, format_values
-from kernel_meta.formatting import counted
+from kernel_meta.errors import KernelNotFound
+from kernel_meta.formatting import counted, format_size, one_line, shortened
+from kernel_meta.userfiles import as_list
 
 _MAX_SHOWN = 40
 _MAX_VALUES = 12
+_MAX_PROVENANCE_CHARS = 1000
+_HASH = r"(?:sha256[:=])?([0-9a-f]{8,64})"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_manifest_option(parser)
-    parser.add_argument("family", nargs="?", help="leave it out to list the families")
+    parser.add_argument(
+        "family", nargs="?", metavar="FAMILY|SHA256", help="leave it out to list the families"
+    )
     parser.add_argument("values", nargs="*", metavar="COLUMN=VALUE")
     parser.add_argument("--arch", help="a device, such as sm_90")
     parser.add_argument("--resolve", action="store_true", help="apply defaults and preferences")
@@ -42,6 +52,11 @@ def run(args: argparse.Namespace) -> int:
     if args.family is None:
         _show_families(list(registry.values()), arch, args.json)
         return 0
+    if args.family not in list(registry) and (digest := re.fullmatch(_HASH, args.family.lower())):
+        if request or arch:
+            raise UsageError("a hash takes no values and no --arch")
+        _show_blobs(list(registry.values()), digest[1], args.json)
+        return 0
     family = registry[args.family]
     entries = (
         [family.resolve(arch=arch, **request)] if args.resolve else family.select(arch, **request)
@@ -51,9 +66,10 @@ def run(args: argparse.Namespace) -> int:
 
         raise not_found(family.resolver, arch, request)
     if args.json:
-        print_json({"family": family.name, "entries": list(map(_as_json, entries))})
+        print_json({**_origin(family), "entries": list(map(_as_json, entries))})
     else:
         _show_entries(family, entries, len(entries) if args.all else _MAX_SHOWN)
+        _show_provenance(_origin(family))
     return 0
 
 
@@ -65,8 +81,7 @@ def _show_families(families: Sequence[Family], arch: Device | None, as_json: boo
         del columns["guard"]
         summaries.append(
             {
-                "family": family.name,
-                "pin": family.pin,
+                **_origin(family),
                 "entries": len(entries),
                 "targets": columns.pop("arch"),
                 "columns": columns,
@@ -78,24 +93,84 @@ def _show_families(families: Sequence[Family], arch: Device | None, as_json: boo
         return
     for summary in summaries:
         count = counted(summary["entries"], "entry")
-        print(f"{summary['family']}: {count}", *summary["targets"], sep="  ")
+        _print("  ".join([f"{summary['family']}: {count}", *summary["targets"]]))
+        _show_provenance(summary)
         _show_values(summary["columns"])
 
 
-def _show_entries(family: Family, entries: Sequence[Entry], most: int) -> None:
+def _show_blobs(families: Sequence[Family], prefix: str, as_json: bool) -> None:
+    found: list[dict[str, Any]] = []
+    for family in families:
+        table = family.table
+        for sha256 in (digest for digest in table.digests if digest.startswith(prefix)):
+            users = (
+                n for n in range(len(table)) if any(k.sha256 == sha256 for k in table.kernels(n))
+            )
+            blob = table.blob(sha256)
+            found.append(
+                {
+                    **_origin(family),
+                    "sha256": sha256,
+                    "size": blob.size if blob else None,
+                    "paths": [path for path, digest in table.files.items() if digest == sha256],
+                    "entries": [_as_json(family.entry(number)) for number in users],
+                }
+            )
+        if family.pin.startswith(prefix):
+            found.append({**_origin(family), "sha256": family.pin, "is_table": True})
+    if not found:
+        raise KernelNotFound(f"no pinned family has a blob whose hash starts with {prefix}")
+    if as_json:
+        print_json({"blobs": found})
+        return
+    for one in found:
+        size = "listed, but absent" if one.get("size") is None else format_size(one["size"])
+        _print(f"{one['sha256']}: {'the table' if 'is_table' in one else size}, in {one['family']}")
+        _show_provenance(one)
+        for path in one.get("paths", ()):
+            _print(f"  path: {path}")
+        for entry in one.get("entries", ()):
+            values = format_values({"arch": entry["arch"], **entry["values"]})
+            _print(f"  entry: {entry['symbol']}: {values}")
+
+
+def _origin(family: Family) -> dict[str, Any]:
+    provenance = family.table.about.get("provenance")
+    return {
+        "family": family.name,
+        "pin": family.pin,
+        "provenance": provenance if isinstance(provenance, dict) else {},
+    }
+
+
+def _show_provenance(origin: Mapping[str, Any]) -> None:
+    told = [
+        f"{key} {', '.join(map(str, as_list(value)))}"
+        for key, value in origin["provenance"].items()
+    ]
+    if told:
+        _print(shortened(f"  from: {'; '.join(told)}", _MAX_PROVENANCE_CHARS))
+
+
+def _print(line: str) -> None:
+    print(one_line(line))
+
+
+def _show_entries(family: Family, entries: Sequence[Entry], limit: int) -> None:
     """Values that all entries share stand once, above the table."""
     among = _values_among(family, entries)
     varying = {name: values for name, values in among.items() if len(values) > 1}
-    print(format_values({n: v[0] for n, v in among.items() if n not in varying and v[0] != ""}))
-    shown = [{"arch": e.arch, **e.values, "guard": e.row.guard} for e in entries[:most]]
+    _print(format_values({n: v[0] for n, v in among.items() if n not in varying and v[0] != ""}))
+    shown = [{"arch": e.arch, **e.values, "guard": e.row.guard} for e in entries[:limit]]
     lines = [[*varying, "sha256", "symbol"]] + [
         [*(format_value(row[name]) for name in varying), entry.sha256[:12], entry.symbol]
         for row, entry in zip(shown, entries, strict=False)
     ]
+    lines = [list(map(one_line, line)) for line in lines]
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
-    if len(entries) <= most:
+    if len(entries) <= limit:
         print(counted(len(entries), "entry"))
         return
     print(f"{counted(len(entries), 'entry')}. --all shows them all, or narrow them by:")
@@ -115,7 +190,7 @@ def _show_values(columns: Mapping[str, Sequence[Value]]) -> None:
     for name, values in columns.items():
         if values:
             more = ["..."] * (len(values) > _MAX_VALUES)
-            print(f"  {name}:", *map(format_value, values[:_MAX_VALUES]), *more)
+            _print(" ".join([f"  {name}:", *map(format_value, values[:_MAX_VALUES]), *more]))
 
 
 def _as_json(entry: Entry) -> dict[str, Any]:
