@@ -79,10 +79,6 @@ def chosen_pins(
     return chosen
 
 
-def chosen_families(args: argparse.Namespace, registry: Registry) -> list[str]:
-    return chosen_pins(args, [registry.manifest])[0][1]
-
-
 def require_families(manifest: Manifest) -> Manifest:
     """An empty file is a manifest too, and a job that it left nothing to do must not succeed."""
     if not manifest.pins:

@@ -100,9 +100,10 @@ def retire(
     with store.deleting() if deletes else nullcontext() as delete:
         retired = _plan(Contents(store), manifests(), time.time() - min_age_seconds)
         if delete:
+            # One goes at a time, since a registry loses track of tags that are deleted together.
             for folder in _FOLDERS:
-                names = [one.name for one in retired.removed if one.name.startswith(folder)]
-                map_in_threads(delete, names, REQUESTS_AT_ONCE)
+                for name in (one.name for one in retired.removed if one.name.startswith(folder)):
+                    delete(name)
     return retired
 
 

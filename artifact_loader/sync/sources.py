@@ -29,7 +29,6 @@ class Sources(Search):
         super().__init__(stores, settings, reads_cache, fills_cache)
         self.mirrors = Mirrors(gives_up=True)
         self._skips_remote = settings.offline and not all(store.is_local for store in stores)
-        self.downloads = self
         self._tables: dict[str, StoredTable] = {}
 
     @staticmethod

@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import shutil
@@ -8,8 +9,11 @@ import pytest
 
 from artifact_loader.cli.main import artifact_sync
 from artifact_loader.publish.publisher import publish
+from tests.support import real_servers
 from tests.support.real_servers import bucket_variables, free_ports
 from tests.support.syncing import release
+
+_NAMES = map("kernels/s{}".format, itertools.count())
 
 
 @pytest.fixture(autouse=True)
@@ -67,3 +71,26 @@ def air_gap(manifest, monkeypatch):
         return manifest.parent / cache
 
     return cross
+
+
+@pytest.fixture(scope="session")
+def seaweedfs():
+    with real_servers.seaweedfs() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def docker_registry():
+    with real_servers.docker_registry() as server:
+        yield server
+
+
+@pytest.fixture(params=["folder", "bucket", "registry"])
+def store(request, tmp_path, monkeypatch):
+    if request.param == "registry":
+        return f"oci+http://{request.getfixturevalue('docker_registry').host}/{next(_NAMES)}"
+    if request.param == "bucket":
+        for name, value in request.getfixturevalue("seaweedfs").variables.items():
+            monkeypatch.setenv(name, value)
+        return f"s3://{next(_NAMES)}"
+    return str(tmp_path / "elsewhere")

@@ -1,10 +1,14 @@
 import os
 import threading
 
+import pytest
+
 from artifact_loader import Registry
+from artifact_loader.publish.publisher import publish
 from artifact_loader.settings import read_settings
 from artifact_loader.sync.garbage import collect
 from tests.support.syncing import all_read_right, entries, flip, objects, snapshot
+from tests.support.tables import make_draft, make_row
 
 
 def test_it_keeps_what_the_manifests_pin(manifest, server, sync, cache_folder):
@@ -77,3 +81,64 @@ def test_readers_run_beside_it(manifest, server):
         done.set()
         thread.join()
     assert sum(removed) > 40
+
+
+def test_it_removes_an_abandoned_import_and_no_strangers_folder(sync, cache_folder):
+    ours = cache_folder / "v1/imports" / f".{'0' * 16}.partial"
+    others = [cache_folder / ".import-vacation", ours.with_name(".photos")]
+    for folder in [ours, *others]:
+        folder.mkdir(parents=True)
+        (folder / "file").write_text("x")
+        os.utime(folder, (1, 1))
+    assert sync("gc", "--dry-run", "--json").data["removed_files"] == 1
+    assert sync("gc", "--json").data["removed_files"] == 1
+    assert {path.parent for path in snapshot(cache_folder)} == set(others)
+
+
+@pytest.mark.parametrize("history", ["published", "unmarked", "export", "once a cache"])
+def test_a_store_that_is_named_as_the_cache_is_spared(manifest, sync, monkeypatch, history):
+    folder = "store" if history in ("published", "unmarked") else "other"
+    if history == "export":
+        sync("export", "-m", manifest, folder, "--unpacked")
+    if history in ("unmarked", "export"):
+        os.rmdir(f"{folder}/v1/.store")
+    monkeypatch.setenv("ARTIFACT_LOADER_CACHE", folder)
+    assert all_read_right(entries(manifest))
+    if history == "once a cache":
+        sync("mirror", "-m", manifest, folder)
+    before = snapshot(folder)
+    assert "is also a store" in sync("gc", "--max-size=0", code=1).err
+    assert snapshot(folder) == before
+
+
+def test_a_cache_with_no_mark_is_collected(manifest, sync, cache_folder):
+    sync("pull", "-m", manifest)
+    (cache_folder / "v1/.cache").rmdir()
+    assert sync("gc", "--max-size=0", "--json").data["kept_files"] == 0
+
+
+def one_kernel_never_changes(release):
+    rows = [make_row("sm_80", head_dim=n and 10 * release + n) for n in range(8)]
+    publish([make_draft(rows)], "store", "m.toml")
+
+
+def test_old_releases_that_share_a_kernel_are_freed(sync, cache_folder):
+    for release in range(4):
+        one_kernel_never_changes(release)
+        sync("pull", "-m", "m.toml")
+        sync("mirror", "-m", "m.toml", "copy")
+    sync("gc", "-m", "m.toml")
+    sync("gc", "-m", "m.toml", "--store=copy", "--delete", "--min-age=0")
+    assert len(objects(cache_folder, "blocks")) == len(objects("copy", "blocks")) == 1
+    sync("verify", "-m", "m.toml", "--cache", "--store=copy")
+
+
+def test_a_good_copy_does_not_go_in_favour_of_a_damaged_one(sync, cache_folder):
+    one_kernel_never_changes(0)
+    sync("pull", "-m", "m.toml")
+    (good,) = objects(cache_folder, "blocks")
+    one_kernel_never_changes(1)
+    sync("pull", "-m", "m.toml")
+    flip(*set(objects(cache_folder, "blocks")) - {good}, -1)
+    sync("gc", "-m", "m.toml")
+    assert good.exists()

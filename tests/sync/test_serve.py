@@ -1,7 +1,11 @@
 import asyncio
 import http.client
 import random
+import re
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import aiohttp
@@ -13,7 +17,7 @@ from artifact_loader.publish.publisher import publish
 from kernel_meta.model import Blob, Contents, Draft
 from tests.support import server as faults
 from tests.support.real_servers import nginx
-from tests.support.syncing import all_read_right, entries, flip, objects, service
+from tests.support.syncing import all_read_right, entries, flip, objects, service, snapshot
 from tests.support.tables import sha256
 
 
@@ -164,3 +168,32 @@ def test_nginx_in_front_as_the_guide_has_it(manifest, sync, tmp_path, monkeypatc
                 assert all_read_right(list(Registry(manifest)["gemm"]))
             assert len(proxy.take_requests()) == 12
         assert 'requests_total{status="200"} 4.0' in requests.get(f"{url}/metrics").text
+
+
+def test_slow_clients_hold_little_memory_each():
+    blob = random.Random(0).randbytes(8_000_000)
+    publish(
+        [Draft(Contents("f", [], [], [Blob(sha256(blob), len(blob))]), lambda _: blob)], "store"
+    )
+    with service("store") as url, ExitStack() as clients:
+
+        def memory():
+            metrics = requests.get(f"{url}/metrics").text
+            return float(re.search(r"\nprocess_resident_memory_bytes (\S+)", metrics)[1])
+
+        before = memory()
+        for _ in range(40):
+            clients.enter_context(requests.get(url + paths("blocks")[0], stream=True))
+        assert memory() - before < 40 * 2_000_000
+
+
+def test_it_ends_while_a_request_waits_for_an_upstream(manifest, server, cache_folder):
+    asked, ended = threading.Event(), threading.Event()
+    server.fail("blocks", lambda handler, body: (asked.set(), ended.wait()))
+    with ThreadPoolExecutor() as pool:
+        with service(server.url, ARTIFACT_LOADER_TIMEOUT=9999) as url:
+            requests.get(url + paths("tables")[0])
+            pool.submit(requests.get, url + paths("blocks")[0])
+            assert asked.wait(60)
+        ended.set()
+    assert [path.parent.name for path in snapshot(cache_folder)] == ["tables"]

@@ -155,7 +155,7 @@ class Bench:
 
     def crowd(self, server: Any, count: int = 200, each: int = 50) -> None:
         store = self.folder / "www/store"
-        paths = sorted(f"/{path.relative_to(store)}" for path in store.glob("v1/*/*"))
+        paths = sorted(f"/{path.relative_to(store)}" for path in store.glob("v1/*/[0-9a-f]*"))
         plans = [random.Random(seed).sample(paths, each) for seed in range(count)]
         server.take_requests()
         cache = self.folder / "served"

@@ -120,7 +120,7 @@ def make_app(
     app.router.add_get("/healthz", health)
     app.router.add_get("/metrics", figures)
     app.router.add_get(f"/{ROOT}/{{name:.*}}", store_object)
-    app.router.add_get("/{path:.*}", tree_file)
+    app.router.add_get("/{path:(?s:.*)}", tree_file)
     return app
 
 
