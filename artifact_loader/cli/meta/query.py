@@ -140,6 +140,7 @@ def _origin(family: Family) -> dict[str, Any]:
         "family": family.name,
         "pin": family.pin,
         "provenance": provenance if isinstance(provenance, dict) else {},
+        "excluded": as_list(family.table.about.get("excluded", [])),
     }
 
 
@@ -150,6 +151,12 @@ def _show_provenance(origin: Mapping[str, Any]) -> None:
     ]
     if told:
         _print(shortened(f"  from: {'; '.join(told)}", _MAX_PROVENANCE_CHARS))
+    if excluded := origin["excluded"]:
+        _print(
+            shortened(
+                f"  left out on import: {'; '.join(map(str, excluded))}", _MAX_PROVENANCE_CHARS
+            )
+        )
 
 
 def _print(line: str) -> None:

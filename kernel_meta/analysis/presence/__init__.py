@@ -12,6 +12,7 @@ from kernel_meta.analysis.presence.requirements import Requirement, read_require
 from kernel_meta.analysis.presence.verdicts import FAULTS, Box, Verdict
 from kernel_meta.analysis.presence.walk import Subject, Walk
 from kernel_meta.analysis.requests import chooses_tuning, guarded_sizes
+from kernel_meta.analysis.subtables import Group
 from kernel_meta.columns import Value
 from kernel_meta.errors import InputError, KernelNotFound, RequestError
 from kernel_meta.resolve.resolver import Resolver
@@ -51,8 +52,11 @@ class Outcome:
         risk, example = walk.judge.examples[verdict]
         names = risk.conditions[0].variables & example.keys()
         sizes = {name: example[name] for name in sorted(names)}
-        if example and not risk.why:
-            guarded = guarded_sizes(self.resolver.table.guards)
+        if verdict is not Verdict.NOT_PROVED and not risk.why:
+            columns = {name: cell[name] for name in cell if name in self.resolver.columns}
+            guarded = guarded_sizes(
+                Group(self._subject.whole, self.resolver.select(columns)[0]).guards
+            )
             sizes |= risk.calls.sizes_at(example, guarded - cell.keys())
         return sizes, risk.why
 
