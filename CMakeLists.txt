@@ -16,7 +16,7 @@ find_path(CUDA_HEADERS cudaTypedefs.h REQUIRED
   HINTS ${python_path} PATH_SUFFIXES nvidia/cu13/include)
 
 nanobind_add_module(_runner NOMINSIZE NB_SUPPRESS_WARNINGS
-  csrc/calls.cpp csrc/devices.cpp csrc/module.cpp csrc/raw_kernel.cpp)
+  csrc/calls.cpp csrc/devices.cpp csrc/module.cpp csrc/raw_kernel.cpp csrc/triton/calls.cpp)
 target_include_directories(_runner PRIVATE include)
 target_include_directories(_runner SYSTEM PRIVATE "${CUDA_HEADERS}")
 target_compile_options(_runner PRIVATE -Wall -Wextra)
@@ -24,3 +24,5 @@ target_link_libraries(_runner PRIVATE ${CMAKE_DL_LIBS})
 
 install(TARGETS _runner LIBRARY DESTINATION artifact_loader/runtime COMPONENT runner)
 install(DIRECTORY include DESTINATION artifact_loader)
+# Python reads .pth files only from the top of site-packages.
+install(FILES artifact_loader_startup/artifact_loader.pth DESTINATION .)

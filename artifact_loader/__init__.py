@@ -1,6 +1,7 @@
 """Get prebuilt GPU kernels from a checksummed store, and run them."""
 
 from artifact_loader.family import Entry, Family, Support
+from artifact_loader.libraries import install
 from artifact_loader.registry import FamilyNotFound, Registry
 from kernel_meta.errors import (
     AmbiguousRequest,
@@ -35,4 +36,5 @@ __all__ = [
     "RequestError",
     "StoreUnavailable",
     "Support",
+    "install",
 ]

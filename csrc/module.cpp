@@ -2,6 +2,10 @@
 
 #include "python.hpp"
 
+namespace artifact_loader::python::triton {
+void bind(nb::module_ module);
+}
+
 NB_MODULE(_runner, module) {
   using namespace artifact_loader;
   using namespace artifact_loader::python;
@@ -17,5 +21,6 @@ NB_MODULE(_runner, module) {
   bind_calls(module);
   bind_raw_kernel(module);
   bind_devices(module);
+  triton::bind(module.def_submodule("triton"));
   module.def("use_graphs", [](bool enabled) { return GraphCache::enabled.exchange(enabled); });
 }

@@ -10,8 +10,8 @@ from pathlib import Path
 from tools.bench.harness import REPOSITORY, gpu_obstacle
 
 ON_REAL_WHEELS = ("loader", "sync", "importers", "drop_in", "checks", "cpp")
-ON_SYNTHETIC_INPUT = ("scale",)
-ON_A_GPU = ("launch", "kernels", "first_result")
+ON_SYNTHETIC_INPUT = ("scale", "fleet")
+ON_A_GPU = ("launch", "kernels", "first_result", "libraries")
 
 
 def main() -> int:

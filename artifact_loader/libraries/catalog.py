@@ -1,0 +1,111 @@
+"""What a served or recorded process has: its families, its miss policy, and where its notes go."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from artifact_loader.family import Family
+from artifact_loader.files import replacing
+from artifact_loader.manifest import read_manifest, read_manifests
+from artifact_loader.registry import Registry
+from artifact_loader.settings import Settings
+from artifact_loader.store.verify import sha256_of
+from kernel_meta.caching import cached_property
+from kernel_meta.model import Json
+
+
+class Note(NamedTuple):
+    """One kernel that a process asked a library for."""
+
+    library: str
+    facts: Json
+    binary: bytes = b""
+    """It is empty if the process did not build the kernel."""
+
+
+class Recording(NamedTuple):
+    """All processes of a recorded command share one. They are told of it as JSON."""
+
+    folder: str
+    manifest: str
+    store: str
+
+    def families(self, settings: Settings) -> list[Family]:
+        """What the manifest pins now. It is being edited, so no signature is asked of it."""
+        if not os.path.exists(self.manifest):
+            return []
+        manifest = read_manifest(self.manifest)
+        stores = (self.store, *(settings.stores or manifest.stores))
+        settings = settings._replace(stores=stores, trusted_keys=(), usage_log=None)
+        return list(Registry(manifest, settings).values())
+
+    def write(self, note: Note) -> None:
+        """It writes at once, since a worker may end without running its exit handlers."""
+        data = json.dumps([note.library, note.facts]).encode() + b"\n" + note.binary
+        with replacing(os.path.join(self.folder, f"{sha256_of(data)}.note"), durable=False) as file:
+            file.write(data)
+
+    def notes(self) -> list[Note]:
+        parts = (path.read_bytes().partition(b"\n") for path in Path(self.folder).glob("*.note"))
+        return [Note._make([*json.loads(head), binary]) for head, _, binary in sorted(parts)]
+
+    def agree(self, question: str, answer: str) -> str:
+        """The first answer that any of the processes gave."""
+        path = os.path.join(self.folder, sha256_of(question.encode()))
+        with contextlib.suppress(FileExistsError):
+            os.symlink(answer, path)  # A link is made whole, and only once.
+        return os.readlink(path)
+
+
+class Catalog:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._installed: dict[tuple[str, str], Family] = {}
+        self._said: set[object] = set()
+        self.recording = Recording(*json.loads(settings.recording)) if settings.recording else None
+        self.may_compile = settings.compile_on_miss or self.recording is not None
+
+    @property
+    def families(self) -> list[Family]:
+        """A recording is served only from its own manifest, so that it leaves nothing out."""
+        return self._given if self.recording else [*self._given, *self._installed.values()]
+
+    def add(self, paths: Iterable[str | os.PathLike[str]]) -> None:
+        for family in self._open(paths):
+            self._installed.setdefault((family.name, family.pin), family)
+
+    def note(self, note: Note) -> None:
+        """Keep it for `record`, either in the running recording or in the usage log."""
+        if self.recording:
+            self.recording.write(note)
+        elif self._settings.usage_log:
+            from artifact_loader.store.usage import record_miss
+
+            record_miss(self._settings.usage_log, json.dumps([note.library, note.facts]))
+
+    def is_news(self, topic: object) -> bool:
+        """It is true the first time for each topic."""
+        is_new = topic not in self._said
+        self._said.add(topic)
+        return is_new
+
+    def warn(self, message: str) -> None:
+        if self.is_news(message):
+            logging.getLogger("artifact_loader").warning("artifact-loader: %s", message)
+
+    @cached_property
+    def _given(self) -> list[Family]:
+        """It is read at the first kernel, so a wrong path stops only the programs that need it."""
+        if self.recording:
+            return self.recording.families(self._settings)
+        return self._open(self._settings.manifests)
+
+    def _open(self, paths: Iterable[str | os.PathLike[str]]) -> list[Family]:
+        manifests = [manifest for path in paths for manifest in read_manifests(path)]
+        return [family for one in manifests for family in Registry(one, self._settings).values()]

@@ -1,0 +1,122 @@
+"""Runs a command, and publishes and pins the kernels that its libraries asked for."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from artifact_loader.libraries import library, recorded
+from artifact_loader.libraries.catalog import Note, Recording
+from artifact_loader.manifest.writer import PinMoved, check_editable
+from artifact_loader.publish.publisher import Published, publish
+from artifact_loader.settings import Settings
+from artifact_loader.store.usage import read_misses
+from artifact_loader.transports import locate
+from artifact_loader_startup import LIBRARIES
+from kernel_meta.errors import ArtifactError, InputError
+
+_SECONDS_TO_END = 0.8
+
+
+class CommandFailed(ArtifactError):
+    def __init__(self, command: str, status: int) -> None:
+        how = f"exited with {status}" if status > 0 else f"was ended by signal {-status}"
+        super().__init__(f"{command} {how}, so nothing was pinned")
+
+
+class Recorded(NamedTuple):
+    published: list[Published]
+    warnings: list[str]
+
+
+def record(
+    command: Sequence[str],
+    store: str,
+    manifest: str,
+    settings: Settings,
+    *,
+    usage_logs: Sequence[str] = (),
+    devices: Sequence[str] = (),
+    replace: bool = False,
+    effort: str = "default",
+    output: int | None = None,
+) -> Recorded:
+    """`output` is the descriptor that takes the command's standard output."""
+    check_editable(manifest)
+    notes = [_read_miss(text, log) for log in usage_logs for text in read_misses(log)]
+    with tempfile.TemporaryDirectory(prefix="artifact-loader-") as folder:
+        recording = Recording(folder, os.path.abspath(manifest), locate(store))
+        if command:
+            _run(command, recording._replace(manifest="") if replace else recording, output)
+            notes += _notes_of(recording, command[0])
+
+    known = [] if replace else recording.families(settings)
+    additions = {
+        name: library(name).build(own, recorded(name, known), devices)
+        for name in LIBRARIES
+        if (own := [note for note in notes if note.library == name]) or recorded(name, known)
+    }
+    if not additions and not usage_logs:
+        raise InputError(f"{manifest} pins no recorded kernels; give a command to record")
+    warnings = [warning for one in additions.values() for warning in one.warnings]
+
+    def group(sha256: str) -> str:
+        return "".join(one.group(sha256) for one in additions.values())
+
+    while True:
+        families = recording.families(settings)
+        drafts = [
+            draft
+            for name, one in additions.items()
+            for draft in one.drafts([] if replace else recorded(name, families))
+        ]
+        pins = {family.name: family.pin for family in families}
+        expected = {draft.contents.name: pins.get(draft.contents.name) for draft in drafts}
+        if not drafts:
+            return Recorded([], warnings)
+        try:
+            done = publish(drafts, store, manifest, effort, expected=expected, group=group)
+            return Recorded(done, warnings)
+        except PinMoved:
+            continue  # Another recording finished first, and its kernels must stay.
+
+
+def _run(command: Sequence[str], recording: Recording, output: int | None) -> None:
+    environment = os.environ | {"ARTIFACT_LOADER_RECORDING": json.dumps(recording)}
+    try:
+        process = subprocess.Popen(command, env=environment, stdout=output)
+    except OSError as error:
+        raise InputError(f"cannot run {command[0]}: {error.strerror}") from None
+    try:
+        status = process.wait()
+    except BaseException:
+        # A launcher such as torchrun needs a moment to end its own ranks.
+        process.terminate()
+        try:
+            process.wait(_SECONDS_TO_END)
+        except subprocess.TimeoutExpired:
+            process.kill()
+        raise
+    if status:
+        raise CommandFailed(command[0], status)
+
+
+def _notes_of(recording: Recording, command: str) -> list[Note]:
+    if notes := recording.notes():
+        return notes
+    raise InputError(
+        f"{command} launched no kernel that can be recorded. It must run on this machine, in a "
+        "Python that has artifact-loader installed, and keep its environment variables"
+    )
+
+
+def _read_miss(text: str, log: str) -> Note:
+    try:
+        name, facts = json.loads(text)
+        return Note(name, dict(facts))
+    except (ValueError, TypeError):
+        raise InputError(f"{log} has a damaged miss: {text[:80]!r}") from None

@@ -1,0 +1,40 @@
+"""Serves and records unmodified Triton libraries. It is an `artifact_loader.libraries.Library`.
+
+`kernel-meta` never imports Triton: the modules that do so run in the served program, or in a child.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from artifact_loader.family import Family
+    from artifact_loader.libraries import Additions, Mismatch
+    from artifact_loader.libraries.catalog import Catalog, Note
+
+TESTED_VERSIONS = ("3.6.0", "3.9.0")
+
+
+def attach(catalog: Catalog) -> None:
+    version = getattr(sys.modules["triton"], "__version__", "of no version")
+    if version not in TESTED_VERSIONS:
+        tested = " and ".join(TESTED_VERSIONS)
+        catalog.warn(f"Triton {version} is left alone, since only {tested} can be served")
+    elif catalog.is_news("triton"):
+        from artifact_loader.triton.serving import Server
+
+        Server(catalog).attach()
+
+
+def build(notes: Sequence[Note], families: Sequence[Family], devices: Sequence[str]) -> Additions:
+    from artifact_loader.triton.building import Built
+
+    return Built(notes, families, devices)
+
+
+def compare(families: Sequence[Family]) -> list[Mismatch]:
+    from artifact_loader.triton.checking import compare_families
+
+    return compare_families(families)

@@ -1,0 +1,1 @@
+"""A library of Triton kernels that knows nothing of artifact-loader."""

@@ -1,0 +1,185 @@
+"""Unmodified fla and Liger, recorded and then served, beside Triton's own cache.
+
+The peer is a new process on a full TRITON_CACHE_DIR that also holds fla's autotune results. A
+served process has empty caches, a store on loopback HTTP, no C compiler and no Triton cache, and
+must not miss. All ops are recorded into one manifest.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import io
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tarfile
+import tempfile
+from collections.abc import Sequence
+from http.server import SimpleHTTPRequestHandler
+from pathlib import Path
+from typing import Any
+
+from artifact_loader.loopback import LoopbackServer
+from artifact_loader.parallel import map_in_threads, worker_count
+from tools.bench.harness import REPOSITORY, folder_mb, show
+from tools.bench.library_ops import OTHERS, TIMED
+
+NEW_SIZES = ("333", "1000", "1999")
+SERVED_PROCESSES, RESTORED_PROCESSES = 8, 3
+OPS, LAUNCHES = "tools.bench.library_ops", "tools.bench.library_launches"
+
+
+class Quiet(SimpleHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+
+class Bench:
+    def __init__(self, work: Path, url: str) -> None:
+        self.work, self.url, self.manifest = work, url, work / "kernels.toml"
+        self.in_turn = ("--lock", str(work / "turn"))
+
+    def stock(self, name: str, *words: str, before: Sequence[object] = ()) -> Any:
+        return _run([*before, sys.executable, "-m", *words], TRITON_CACHE_DIR=self.work / name)
+
+    def record(self, name: str, *words: str) -> Any:
+        before = [
+            "kernel-meta",
+            "record",
+            "--store",
+            self.work / "store",
+            "-m",
+            self.manifest,
+            "--",
+        ]
+        return self.stock(name, *words, before=before)
+
+    def served(self, *words: str) -> Any:
+        with tempfile.TemporaryDirectory(dir=self.work) as cache:
+            report = _run(
+                [sys.executable, "-m", *words],
+                ARTIFACT_LOADER_MANIFESTS=self.manifest,
+                ARTIFACT_LOADER_ON_MISS="error",
+                ARTIFACT_LOADER_STORES=self.url,
+                ARTIFACT_LOADER_CACHE=cache,
+                TRITON_CACHE_DIR=self.manifest / "cannot-be-made",
+                CC="false",
+            )
+            fetched = (Path(cache, "v1", kind) for kind in ("tables", "indexes", "blocks"))
+            return {**report, "MB": sum(map(folder_mb, fetched))}
+
+    def prepare(self, name: str) -> dict[str, Any]:
+        """A cold run, which is kept, and the recording."""
+        kept = self.work / f"{name}.json"
+        if name in TIMED and not kept.exists():
+            cold = self.stock(name, OPS, name)
+            with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
+                archive.add(self.work / name)
+            kept.write_text(json.dumps({**cold, "MB": packed.tell() / 1e6}))
+        cold = json.loads(kept.read_text()) if name in TIMED else {}
+        return {"cold": cold, "recorded": self.record(name, OPS, name)}
+
+    def compare(self, name: str, cold: dict[str, Any], recorded: dict[str, Any]) -> None:
+        words = (OPS, name, *self.in_turn, "--host")
+        runs = [functools.partial(self.stock, name, *words)] * RESTORED_PROCESSES
+        runs += [functools.partial(self.served, *words)] * SERVED_PROCESSES
+        reports = map_in_threads(lambda run: run(), runs)
+        stock, ours = reports[:RESTORED_PROCESSES], reports[RESTORED_PROCESSES:]
+
+        def medians(*keys: str) -> list[float]:
+            return [
+                statistics.median(sum(map(one.get, keys)) for one in side) for side in (ours, stock)
+            ]
+
+        first, restored = medians("first")
+        is_fla = name != "liger"
+        show(f"{name}: first result, beside a restored cache", first, "s", restored, 0.5)
+        show(
+            f"{name}: the same, beside a cold start",
+            first,
+            "s",
+            cold["first"],
+            1 / 200 if is_fla else None,
+        )
+        with_imports = medians("import", "first")
+        show(f"{name}: with the library's imports", with_imports[0], "s", with_imports[1])
+        show(
+            f"{name}: download, beside the gzipped cache",
+            ours[0]["MB"],
+            "MB",
+            cold["MB"],
+            0.1 if is_fla else None,
+        )
+        host = [1e6 * seconds for seconds in medians("host")]
+        show(f"{name}: host time", host[0], "us", host[1], 0.5 if is_fla else None)
+        differing = sum(one["result"] != recorded["result"] for one in ours)
+        show(f"{name}: results unlike the recording's, of {len(ours)}", differing, "", at_most=0)
+
+    def compare_sizes(self, name: str) -> None:
+        words = (OPS, name, *self.in_turn, "--sizes", *NEW_SIZES)
+        ours = self.served(*words)["gpu"]
+        served = [tokens for tokens, value in ours.items() if not isinstance(value, str)]
+        stock = self.stock(name, *words[: -len(NEW_SIZES)], *served)["gpu"]
+        for tokens, value in ours.items():
+            if tokens in served:
+                show(f"{name}: GPU time at {tokens} tokens", value, "us", stock[tokens], 1.15)
+            else:
+                print(f"{name}: {tokens} tokens is a miss: {value.rpartition('differs: ')[2]}")
+
+    def compare_launches(self) -> None:
+        self.record("launches", LAUNCHES)
+        ours, stock = self.served(LAUNCHES), self.stock("launches", LAUNCHES)
+        for kind, seconds in stock.items():
+            show(kind, 1e6 * ours[kind], "us", 1e6 * seconds, 1 / 3 if "19" in kind else None)
+
+
+def _run(command: Sequence[object], **variables: object) -> Any:
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    done = subprocess.run(
+        list(map(str, command)), env=environment, capture_output=True, text=True, cwd=REPOSITORY
+    )
+    if done.returncode:
+        raise RuntimeError(f"{command} failed:\n{done.stderr[-3000:]}")
+    for line in done.stderr.splitlines():
+        if "recorded" in line or "build" in line:
+            print(line, flush=True)
+    return next(json.loads(line) for line in done.stdout.splitlines() if line.startswith("{"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=[*TIMED, *OTHERS, "launches"])
+    parser.add_argument("--work", type=Path, help="keep caches and the store here, for a rerun")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        work = args.work or Path(temporary)
+        work.mkdir(exist_ok=True)
+        with LoopbackServer(
+            functools.partial(Quiet, directory=work / "store")
+        ).running() as address:
+            bench = Bench(work, f"http://{address}")
+            ops = [name for name in args.names if name != "launches"]
+            prepared = dict(
+                zip(ops, map_in_threads(bench.prepare, ops, worker_count()), strict=True)
+            )
+            others, timed = ([name for name in ops if name in kind] for kind in (OTHERS, TIMED))
+            for name, report in zip(
+                others, map_in_threads(lambda name: bench.served(OPS, name), others), strict=True
+            ):
+                differs = report["result"] != prepared[name]["recorded"]["result"]
+                show(f"{name}: result unlike the recording's", differs, "", at_most=0)
+            for name in timed:
+                bench.compare(name, **prepared[name])
+            map_in_threads(bench.compare_sizes, timed)
+            if "launches" in args.names:
+                bench.compare_launches()
+
+
+if __name__ == "__main__":
+    main()
