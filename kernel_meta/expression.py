@@ -6,12 +6,15 @@ Text is parsed to a tree and walked; it is never executed. The runner evaluates 
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
+import math
 import operator
 import os
+import struct
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from kernel_meta import limits
 from kernel_meta.dtypes import ITEM_BYTES
@@ -43,6 +46,7 @@ _SYMBOLS: dict[type[ast.AST], str] = {
     ast.Eq: "==",
     ast.NotEq: "!=",
 }
+_SHARES = frozenset(["sm_count"])
 _FUNCTIONS = ("cdiv", "min", "max")
 OPERATORS: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
@@ -59,6 +63,15 @@ OPERATORS: dict[str, Callable[[int, int], int]] = {
     "cdiv": lambda a, b: -(-a // b),
     "min": min,
     "max": max,
+    # A share of the multiprocessors is never zero, or a persistent grid would skip its work.
+    "share": lambda a, b: max(a // b, min(a, 1)),
+}
+REAL_OPERATORS: dict[str, Callable[..., float]] = {
+    "+.": operator.add,
+    "-.": operator.sub,
+    "*.": operator.mul,
+    "/.": operator.truediv,
+    "sqrt": lambda a: math.sqrt(a) if a >= 0 else math.nan,
 }
 
 
@@ -108,7 +121,7 @@ def parse(text: str) -> Node:
 
 
 def parse_real(text: str) -> Node:
-    """A floating-point expression, which only the runner evaluates.
+    """A floating-point expression.
 
     Its operators are `+.`, `-.`, `*.`, `/.`, `sqrt`, `if`, `real` of a name or an integer tree,
     and `bits` of a constant's IEEE 754 bits.
@@ -150,23 +163,75 @@ def as_integer(value: int | str) -> int:
     return Text(value) if isinstance(value, str) else int(value)
 
 
-def evaluate(node: Node, values: Mapping[str, int | str]) -> int:
-    """Raises KeyError for a name that the result depends on and `values` lacks."""
-    if isinstance(node, int):
-        return node
-    if isinstance(node, str):
-        return as_integer(values[node])
-    if node.operator == "if":
-        condition, then, otherwise = node.operands
-        return evaluate(then if evaluate(condition, values) else otherwise, values)
-    left, right = evaluate(node.operands[0], values), evaluate(node.operands[1], values)
+def _apply(symbol: str, left: int, right: int) -> int:
     try:
-        result = int(OPERATORS[node.operator](left, right))
+        result = int(OPERATORS[symbol](left, right))
     except ZeroDivisionError:
         raise RequestError(f"an expression divides {left} by zero") from None
     if result not in _INT64:
-        raise RequestError(f"{left} {node.operator} {right} overflows 64 bits")
+        raise RequestError(f"{left} {symbol} {right} overflows 64 bits")
     return result
+
+
+def evaluate(
+    node: Node, values: Mapping[str, int | str], apply: Callable[[str, int, int], int] = _apply
+) -> int:
+    """Raises KeyError for a name that the result depends on and `values` lacks.
+
+    Another `apply` lets the values be symbols that stand for integers.
+    """
+    if isinstance(node, int):
+        return node
+    if isinstance(node, str):
+        value = values[node]
+        return as_integer(value) if isinstance(value, (str, bool)) else value
+    first = evaluate(node.operands[0], values, apply)
+    if node.operator == "if":
+        return evaluate(node.operands[1 if first else 2], values, apply)
+    return apply(node.operator, first, evaluate(node.operands[1], values, apply))
+
+
+def evaluate_real(node: Node, values: Mapping[str, Any]) -> float:
+    """The value of a tree from `parse_real`."""
+    assert isinstance(node, Operation)
+    first = node.operands[0]
+    if node.operator == "bits":
+        return float(struct.unpack("d", struct.pack("q", first))[0])
+    if node.operator == "real":
+        return float(evaluate(first, values))
+    if node.operator == "if":
+        return evaluate_real(node.operands[1 if evaluate(first, values) else 2], values)
+    try:
+        return REAL_OPERATORS[node.operator](*(evaluate_real(n, values) for n in node.operands))
+    except ZeroDivisionError:
+        raise RequestError("an expression divides by zero") from None
+
+
+def specialize(node: Node, constants: Mapping[str, int], shares: Container[str]) -> Node:
+    """Work out what the constants decide. `shares` are the names for which `is_share` holds."""
+    if not isinstance(node, Operation):
+        return constants.get(node, node) if isinstance(node, str) else node
+    operands = tuple(specialize(operand, constants, shares) for operand in node.operands)
+    if node.operator == "if" and isinstance(operands[0], int):
+        return operands[1 if operands[0] else 2]
+    node = _operation(node.operator, operands, shares)
+    if node.operator in OPERATORS and all(isinstance(operand, int) for operand in operands):
+        with contextlib.suppress(RequestError):  # It is an error only if a call needs it.
+            return evaluate(node, {})
+    return node
+
+
+def is_share(node: Node, shares: Container[str]) -> bool:
+    """Whether it is made of `sm_count` and constants alone, or by dividing such a number."""
+    if not isinstance(node, Operation):
+        return node in shares
+    varying = [operand for operand in node.operands if names(operand)]
+    return node.operator == "share" or (bool(varying) and all(is_share(n, shares) for n in varying))
+
+
+def _operation(symbol: str, operands: tuple[Node, ...], shares: Container[str]) -> Operation:
+    divides_a_share = symbol == "//" and is_share(operands[0], shares)
+    return Operation("share" if divides_a_share else symbol, operands)
 
 
 def _convert(node: ast.expr) -> Node:
@@ -182,7 +247,7 @@ def _convert(node: ast.expr) -> Node:
         case ast.Name(id=name):
             return {"true": 1, "false": 0}.get(name, name)
         case ast.BinOp(left, symbol, right) if type(symbol) in _SYMBOLS:
-            return Operation(_SYMBOLS[type(symbol)], (_convert(left), _convert(right)))
+            return _operation(_SYMBOLS[type(symbol)], (_convert(left), _convert(right)), _SHARES)
         case ast.UnaryOp(ast.USub(), operand):
             return Operation("-", (0, _convert(operand)))
         case ast.UnaryOp(ast.Not(), operand):
@@ -214,8 +279,6 @@ def _convert(node: ast.expr) -> Node:
 def _convert_real(node: ast.expr) -> Node:
     match node:
         case ast.Constant(value=float(value)):
-            import struct
-
             return Operation("bits", struct.unpack("q", struct.pack("d", value)))
         case ast.BinOp(left, symbol, right) if type(symbol) in _REAL_SYMBOLS:
             return Operation(

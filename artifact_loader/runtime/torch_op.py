@@ -13,10 +13,9 @@ from artifact_loader.runtime.frameworks import torch_dtype
 from artifact_loader.runtime.kernels import call_plan
 from kernel_meta.dtypes import DTYPES, dtype_name
 from kernel_meta.errors import LaunchError, suggestion
-from kernel_meta.expression import OPERATORS, Node, as_integer
-from kernel_meta.launch.call import Signature, dimension_name, folded_axes
+from kernel_meta.expression import OPERATORS, as_integer, evaluate
+from kernel_meta.launch.call import Signature, Tensor, dimension_name
 from kernel_meta.launch.scope import integer_tree
-from kernel_meta.model import Json
 from kernel_meta.table import Table
 
 _SCHEMA_TYPES = {"int": "SymInt", "bool": "bool", "float": "float", "str": "str", "dtype": "str"}
@@ -34,10 +33,10 @@ def register(family: Callable[..., Any], table: Table, name: str) -> Callable[..
     """
     plan = call_plan(table)
     signature = plan.signature
-    arguments = [argument["name"] for argument in signature.arguments]
+    arguments = [argument.name for argument in signature.arguments]
     names = [*arguments, *(column for column in plan.variables if column not in arguments)]
-    outputs = [tensor["name"] for tensor in signature.tensors if tensor.get("output")]
-    written = [t["name"] for t in signature.tensors if t.get("output") or t.get("inplace")]
+    outputs = [tensor.name for tensor in signature.tensors if tensor.output]
+    written = [t.name for t in signature.tensors if t.output or t.inplace]
     texts = [one for one in names if _type_of(signature, one) == "str"]
     qualified = name if "::" in name else "artifact_loader::" + re.sub(r"\W", "_", name)
     # Two ops, because Inductor cannot compile a call that passes none of an op's mutable arguments.
@@ -78,7 +77,7 @@ def _define(
     names: list[str],
     written: list[str],
 ) -> Any:
-    outputs = [tensor["name"] for tensor in signature.tensors if tensor.get("output")]
+    outputs = [tensor.name for tensor in signature.tensors if tensor.output]
 
     def packed(made: dict[str, Any], values: Sequence[Any]) -> Any:
         return _none_one_or_tuple(
@@ -174,10 +173,9 @@ def _none_one_or_tuple(items: Sequence[Any]) -> Any:
 
 
 def _type_of(signature: Signature, name: str) -> str:
-    if name in signature.columns:
-        return _SCHEMA_TYPES[signature.columns[name].type]
-    argument = next(one for one in signature.arguments if one["name"] == name)
-    return _SCHEMA_TYPES.get(argument.get("type", ""), "Tensor")
+    types = {one.name: one.type for one in signature.scalars}
+    types |= {one.name: one.type for one in signature.columns.values()}
+    return _SCHEMA_TYPES[types[name]] if name in types else "Tensor"
 
 
 def _schema(signature: Signature, names: list[str], written: list[str], output_count: int) -> str:
@@ -190,82 +188,75 @@ def _schema(signature: Signature, names: list[str], written: list[str], output_c
     return f"({', '.join(declared)}) -> {results}"
 
 
-class _Shapes:
+def _apply(symbol: str, left: Any, right: Any) -> Any:
+    result = _SYMBOLIC_OPERATORS[symbol](left, right)
+    return int(bool(result)) if isinstance(result, bool | torch.SymBool) else result
+
+
+class _Shapes(dict[str, Any]):
     """Works out the outputs from sizes that may be symbolic. The runner does the checking."""
 
     def __init__(self, signature: Signature, given: dict[str, Any]) -> None:
         self._signature, self._given = signature, given
-        self._outputs = [tensor for tensor in signature.tensors if tensor.get("output")]
-        self._values: dict[str, Any] = {}
-        self._folded: dict[str, Sequence[Any]] = {}
+        self._outputs = [tensor for tensor in signature.tensors if tensor.output]
+        self._folded: dict[object, Sequence[Any]] = {}
         for tensor in signature.tensors:
-            if given.get(tensor["name"]) is not None:
-                self._read(tensor, given[tensor["name"]])
+            if given.get(tensor.name) is not None:
+                self._read(tensor, given[tensor.name])
 
     def existing(self) -> list[str]:
-        return [one["name"] for one in self._outputs if self._size(one.get("when", 1))]
+        return [one.name for one in self._outputs if self._size(one.when)]
 
     def outputs(self) -> dict[str, Any]:
         """Those that the call would allocate."""
         like = _first_tensor(self._given.values())
         made = [name for name in self.existing() if self._given.get(name) is None]
-        return {one["name"]: self._empty(like, one) for one in self._outputs if one["name"] in made}
+        return {one.name: self._empty(like, one) for one in self._outputs if one.name in made}
 
-    def _empty(self, like: Any, output: Json) -> Any:
+    def _empty(self, like: Any, output: Tensor) -> Any:
         shape: list[Any] = []
-        for size in output["shape"]:
+        for size in output.shape:
             shape += self._folded[size] if size in self._folded else [self._size(size)]
-        dtype = output["dtype"]
+        dtype = output.dtype
         if dtype in self._signature.columns:
-            code = self._value(dtype)
+            code = self[dtype]
             dtype = next((name for name in DTYPES if as_integer(name) == code), f"for {dtype}")
         return like.new_empty(shape, dtype=torch_dtype(dtype))
 
-    def _read(self, spec: Json, tensor: Any) -> None:
-        name, declared = spec["name"], spec["shape"]
-        self._values.setdefault(spec["dtype"], as_integer(dtype_name(tensor.dtype)))
-        if spec.get("output"):
+    def _read(self, spec: Tensor, tensor: Any) -> None:
+        name, declared = spec.name, spec.shape
+        self.setdefault(spec.dtype, as_integer(dtype_name(tensor.dtype)))
+        if spec.output:
             return
-        self._values |= {name: 1, f"{name}.itemsize": tensor.itemsize, f"{name}.ndim": tensor.ndim}
+        self |= {name: 1, f"{name}.itemsize": tensor.itemsize, f"{name}.ndim": tensor.ndim}
         extra, real = tensor.ndim - len(declared), 0
-        if extra < -1 if folded_axes(spec) else extra:
+        if extra < -1 if spec.folded_axes else extra:
             raise LaunchError(f"{name} has {tensor.ndim} dimensions, but must be {declared}")
         for axis, size in enumerate(declared):
-            group = range(real, real + (extra + 1 if axis in folded_axes(spec) else 1))
+            group = range(real, real + (extra + 1 if axis in spec.folded_axes else 1))
             real, total, stride = group.stop, 1, 0
             for one in group:
                 total *= tensor.shape[one]
                 stride = tensor.stride(one) if tensor.shape[one] != 1 else stride
-            is_unit = axis == len(declared) - 1 and spec.get("strided") != "any"
-            self._values[f"{name}.stride[{axis}]"] = 1 if is_unit else stride
-            if axis in folded_axes(spec):
+            is_unit = axis == len(declared) - 1 and spec.strided != "any"
+            self[f"{name}.stride[{axis}]"] = 1 if is_unit else stride
+            if axis in spec.folded_axes:
                 self._folded.setdefault(size, tensor.shape[group.start : group.stop])
             if (bound := dimension_name(size)) in self._signature.dimensions:
-                self._values.setdefault(str(bound), total)
+                self.setdefault(str(bound), total)
 
     def _size(self, written: int | str) -> Any:
-        return self._evaluate(integer_tree(dimension_name(written) or written))
+        return evaluate(integer_tree(dimension_name(written) or written), self, _apply)
 
-    def _evaluate(self, node: Node) -> Any:
-        if isinstance(node, int):
-            return node
-        if isinstance(node, str):
-            return self._value(node)
-        if node.operator == "if":
-            return self._evaluate(node.operands[1 if self._evaluate(node.operands[0]) else 2])
-        result = _SYMBOLIC_OPERATORS[node.operator](*map(self._evaluate, node.operands))
-        return int(bool(result)) if isinstance(result, bool | torch.SymBool) else result
-
-    def _value(self, name: str) -> Any:
-        if name not in self._values:
-            self._values[name] = self._derive(name)
-        return self._values[name]
+    def __missing__(self, name: str) -> Any:
+        self[name] = self._derive(name)
+        return self[name]
 
     def _derive(self, name: str) -> Any:
         signature, value = self._signature, self._given.get(name)
         column = signature.columns.get(name)
         if value is None and name in signature.definitions:
-            value = self._evaluate(signature.definitions[name])
+            value = evaluate(signature.definitions[name], self, _apply)
             return int(bool(value)) if column and column.type == "bool" else value
         value = signature.column_defaults.get(name) if value is None else value
         if column and isinstance(value, str):

@@ -1,4 +1,4 @@
-// Reads a plan, the compiled form of a launch description that kernel_meta.launch.plan writes.
+// Reads a plan, the compiled form of a launch description that kernel_meta.launch writes.
 //
 // A plan is a run of integers and `length:text` strings, each followed by a space. Every number is
 // read against bounds, so that no plan can make the runner touch memory that is not its own.

@@ -61,15 +61,16 @@ enum class Opcode : uint32_t {
   kMultiply,
   kFloorDivide,
   kModulo,
-  kCeilDivide,
-  kMin,
-  kMax,
   kLess,
   kLessEqual,
   kGreater,
   kGreaterEqual,
   kEqual,
   kNotEqual,
+  kCeilDivide,
+  kMin,
+  kMax,
+  kShare,
   kReal,
   kRealAdd,
   kRealSubtract,
@@ -165,6 +166,9 @@ class Program {
     const bool rounded_up = remainder != 0 && (remainder < 0) != (b < 0);
     if (opcode == Opcode::kModulo) return {rounded_up ? remainder + b : remainder, Fault::kNone};
     if (opcode == Opcode::kFloorDivide) return {quotient - rounded_up, Fault::kNone};
+    if (opcode == Opcode::kShare) {
+      return {std::max(quotient - rounded_up, std::min<int64_t>(a, 1)), Fault::kNone};
+    }
     return {quotient + (remainder != 0 && !rounded_up), Fault::kNone};
   }
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Iterable
+from typing import Any
 
 from kernel_meta import expression
-from kernel_meta.columns import Column
 from kernel_meta.errors import InputError
-from kernel_meta.launch.call import Signature, dimension_name, folded_axes, is_tensor
+from kernel_meta.launch.call import Scalar, Signature, Tensor, dimension_name
 from kernel_meta.launch.program import Item, Program, encode
 from kernel_meta.launch.scope import Columns
 from kernel_meta.model import Json
@@ -26,24 +26,23 @@ class CallPlan:
         """`values` are the texts of a table's columns, which a C++ host may then pass."""
         signature = self.signature = Signature(call, columns, f"{family}: call")
         self.program = Program()
-        self._scalars = {scalar["name"]: scalar for scalar in signature.scalars}
+        self._scalars = {scalar.name: scalar for scalar in signature.scalars}
         self.variables = [*self._scalars, *sorted(signature.columns.keys() - self._scalars.keys())]
         """Scalar arguments, then the other columns."""
-        self.tensors = [tensor["name"] for tensor in signature.tensors]
+        self.tensors = [tensor.name for tensor in signature.tensors]
         self._given = {
             name: self.program.unset()
             for name in dict.fromkeys(self.variables + signature.dimensions)
         }
         self._name_tensor_facts()
         checks = self._define_names()
-        checks += self.program.checks(call.get("checks", []), "the call must have")
+        checks += self.program.checks(signature.checks, "the call must have")
         variables: list[Item] = [self._variable(name) for name in self.variables]
         tensors: list[Item] = [self._tensor(tensor) for tensor in signature.tensors]
         arguments: list[Item] = [
-            (
-                is_tensor(one),
-                (self.tensors if is_tensor(one) else self.variables).index(one["name"]),
-            )
+            (True, self.tensors.index(one.name))
+            if isinstance(one, Tensor)
+            else (False, self.variables.index(one.name))
             for one in signature.arguments
         ]
         arguments += [(False, at) for at in range(len(self._scalars), len(self.variables))]
@@ -82,7 +81,7 @@ class CallPlan:
         """Returns the checks that keywords agree with derived columns."""
         program, signature = self.program, self.signature
         columns = signature.columns
-        program.floats = {name for name, s in self._scalars.items() if s.get("type") == "float"}
+        program.floats = {name for name, s in self._scalars.items() if s.type == "float"}
         program.text_names = {name for name, c in columns.items() if c.type in ("str", "dtype")}
         for name, given in self._given.items():
             default = signature.column_defaults.get(name)
@@ -107,54 +106,51 @@ class CallPlan:
         return conflicts
 
     def _variable(self, name: str) -> Item:
-        signature, scalar = self.signature, self._scalars.get(name, {})
-        column: Column | None = signature.columns.get(name)
-        kind = column.type if column else scalar["type"]
+        signature, column = self.signature, self.signature.columns.get(name)
+        scalar = self._scalars.get(name) or Scalar(name, signature.columns[name].type)
         derived = name in signature.lets or name in signature.dimensions
-        if kind == "float":
-            reals = struct.pack("2d", scalar.get("min", -math.inf), scalar.get("max", math.inf))
-            least, most = struct.unpack("2q", reals)
-        else:
-            least, most = (0, 1) if kind == "bool" else INT64_BOUNDS
-            least, most = scalar.get("min", least), scalar.get("max", most)
+        widest = {"float": (-math.inf, math.inf), "bool": (0, 1)}.get(scalar.type, INT64_BOUNDS)
+        least: Any = widest[0] if scalar.min is None else scalar.min
+        most: Any = widest[1] if scalar.max is None else scalar.max
+        if scalar.type == "float":
+            least, most = struct.unpack("2q", struct.pack("2d", least, most))
         return (
             name,
-            _TYPES[kind],
+            _TYPES[scalar.type],
             self._given[name],
             self.program.names[name],
             column is not None,
             column is not None and (column.tuning or not derived),
-            column is None and "default" not in scalar,
-            "min" in scalar or "max" in scalar,
+            column is None and scalar.default is None,
+            (scalar.min, scalar.max) != (None, None),
             least,
             most,
         )
 
-    def _tensor(self, tensor: Json) -> Item:
-        program, name, dtype = self.program, tensor["name"], tensor["dtype"]
-        output = tensor.get("output", False)
+    def _tensor(self, tensor: Tensor) -> Item:
+        program, name, dtype = self.program, tensor.name, tensor.dtype
         if dtype in self.signature.columns:
             dtype_slots = (program.names[dtype], dtype, self._given[dtype])
         else:
             dtype_slots = (program.constant(dtype), "its declared dtype", program.constant(dtype))
         shape: list[Item] = []
-        for axis, size in enumerate(tensor["shape"]):
+        for axis, size in enumerate(tensor.shape):
             named = dimension_name(size)
-            binds = not output and named in self.signature.dimensions
+            binds = not tensor.output and named in self.signature.dimensions
             given = self._given[named] if named and binds else 0
             stride = program.names[f"{name}.stride[{axis}]"]
             shape.append((program.integer(named or size), str(size), binds, given, stride))
         return (
             name,
-            output or tensor.get("optional", False),
-            output,
-            output or tensor.get("inplace", False),
-            tensor.get("zeroed", False),
-            _STRIDES[tensor.get("strided", False)],
-            tensor.get("align", 1),
+            tensor.output or tensor.optional,
+            tensor.output,
+            tensor.output or tensor.inplace,
+            tensor.zeroed,
+            _STRIDES[tensor.strided],
+            tensor.align,
             dtype_slots,
             tuple(program.names[name + fact] for fact in ("", ".itemsize", ".ndim")),
-            program.labelled(tensor.get("when", 1)),
+            program.labelled(tensor.when),
             shape,
-            (folded_axes(tensor) or [-1])[0],
+            (tensor.folded_axes or [-1])[0],
         )

@@ -3,162 +3,188 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from kernel_meta import expression, limits
 from kernel_meta.errors import BinaryError, InputError, RequestError
+from kernel_meta.expression import Node
 from kernel_meta.launch.call import Signature
-from kernel_meta.launch.params import check_params, layout
+from kernel_meta.launch.params import Param, read_params
 from kernel_meta.launch.scope import (
+    Check,
     Columns,
     Scope,
-    bounded_list,
-    bounded_table,
-    check_flags,
-    column_kind,
+    Written,
+    check_count,
     in_order,
     integer_tree,
 )
 from kernel_meta.model import Json, Kernel, Row
-from kernel_meta.userfiles import as_list, check_keys
-
-_FLAGS = ("cooperative", "programmatic")
+from kernel_meta.userfiles import parse_record
 
 
-def check_launch(launch: Any, call: Json | None, columns: Columns, where: str) -> dict[str, Any]:
-    if call is None:
-        raise InputError(f"{where} needs a [call] table that names the arguments")
-    check_keys(launch, where, ["kernels"], ["let", "checks", "workspaces"])
-    scope = _launch_scope(Signature(call, columns, "call"))
-    lets = bounded_table(launch.get("let", {}), f"{where}.let")
-    for name in lets:
+class Workspace(NamedTuple):
+    name: str
+    bytes: Written
+    zeroed: bool = False
+
+
+class KernelLaunch(NamedTuple):
+    """Where a size is None, the binary's own serves."""
+
+    grid: tuple[Written, ...]
+    params: list[Any]
+    """In a launch from `read_launch`, each is a `Param`."""
+    block: tuple[Written, ...] | None = None
+    cluster: tuple[Written, ...] | None = None
+    shared_bytes: Written | None = None
+    when: Written = 1
+    cooperative: bool = False
+    programmatic: bool = False
+
+
+class Launch(NamedTuple):
+    kernels: list[KernelLaunch]
+    let: Mapping[str, Written] = MappingProxyType({})
+    checks: list[Check | Written] = []  # noqa: RUF012
+    workspaces: list[Workspace] = []  # noqa: RUF012
+
+
+class EntryTrees:
+    """A launch's expressions as one entry has them: what its columns decide is worked out."""
+
+    def __init__(self, lets: Mapping[str, Written], values: Mapping[str, int | str]) -> None:
+        self._constants = {name: expression.as_integer(value) for name, value in values.items()}
+        self._shares = {"sm_count"}
+        self.lets: dict[str, Node] = {}
+        trees = {name: integer_tree(value) for name, value in lets.items()}
+        for name in in_order(trees, "let"):
+            tree = self.lets[name] = self.specialize(trees[name])
+            if isinstance(tree, int):
+                self._constants.setdefault(name, tree)
+            elif expression.is_share(tree, self._shares):
+                self._shares.add(name)
+
+    def specialize(self, tree: Node) -> Node:
+        return expression.specialize(tree, self._constants, self._shares)
+
+    def fixed(self, sizes: Sequence[Written] | None) -> list[int] | None:
+        """Their values, unless one depends on the call."""
+        try:
+            return [expression.evaluate(integer_tree(one), self._constants) for one in sizes or ()]
+        except KeyError:
+            return None
+        except RequestError as error:
+            raise InputError(f"{sizes}: {error}") from None
+
+
+def read_launch(written: Any, signature: Signature, where: str) -> Launch:
+    launch = parse_record(Launch, written, where, ".")
+    scope = signature.scope.for_launch(signature.columns)
+    check_count(launch.let, f"{where}.let")
+    for name in launch.let:
         scope.declare(name, "int", f"{where}.let")
-    in_order({name: scope.integer(lets[name], f"{where}.let.{name}") for name in lets}, where)
-    scope.conditions(launch.get("checks", []), f"{where}.checks")
-    workspaces = bounded_list(launch.get("workspaces", []), f"{where}.workspaces")
-    for at, workspace in enumerate(workspaces):
-        _check_workspace(workspace, scope, f"{where}.workspaces[{at}]")
-    kernels = bounded_list(launch["kernels"], f"{where}.kernels", limits.OP_KERNELS)
-    if not kernels:
-        raise InputError(f"{where}.kernels is empty")
-    checked = [_check_kernel(k, scope, f"{where}.kernels[{at}]") for at, k in enumerate(kernels)]
-    return {**launch, "kernels": checked}
+    trees = {name: scope.integer(one, f"{where}.let.{name}") for name, one in launch.let.items()}
+    in_order(trees, where)
+    scope.conditions(launch.checks, f"{where}.checks")
+    check_count(launch.workspaces, f"{where}.workspaces")
+    for at, workspace in enumerate(launch.workspaces):
+        scope.integer(workspace.bytes, f"{where}.workspaces[{at}].bytes")
+        scope.declare(workspace.name, None, f"{where}.workspaces[{at}]")
+        scope.workspaces.add(workspace.name)
+    check_count(launch.kernels, f"{where}.kernels", limits.OP_KERNELS, allow_empty=False)
+    kernels = [
+        kernel._replace(params=_read_kernel(kernel, scope, f"{where}.kernels[{at}]"))
+        for at, kernel in enumerate(launch.kernels)
+    ]
+    return launch._replace(kernels=kernels)
+
+
+def check_launch(written: Any, call: Json | None, columns: Columns, where: str) -> dict[str, Any]:
+    """Returns the description as a table stores it."""
+    launch = read_launch(written, _signature(call, columns, where), where)
+    kernels = [
+        {**one, **{k: list(getattr(read, k)) for k in one.keys() & {"grid", "block", "cluster"}}}
+        for one, read in zip(written["kernels"], launch.kernels, strict=True)
+    ]
+    return {**written, "kernels": kernels}
 
 
 def check_row(row: Row, call: Json | None, columns: Columns) -> None:
     """Raises BinaryError where an entry's description and its binaries disagree."""
-    if row.launch is None:
-        return
-    launch = check_launch(row.launch, call, columns, f"the launch of {row.symbol}")
-    if len(launch["kernels"]) != len(row.kernels):
+    if row.launch is not None:
+        read_row(row, _signature(call, columns, f"the launch of {row.symbol}"))
+
+
+def read_row(row: Row, signature: Signature) -> tuple[Launch, EntryTrees]:
+    launch = read_launch(row.launch, signature, f"the launch of {row.symbol}")
+    if len(launch.kernels) != len(row.kernels):
         raise BinaryError(
             f"{row.symbol} has {len(row.kernels)} kernels, "
-            f"but its launch describes {len(launch['kernels'])}"
+            f"but its launch describes {len(launch.kernels)}"
         )
-    known = _fixed_names(row, launch)
-    for described, kernel in zip(launch["kernels"], row.kernels, strict=True):
-        _compare_params(described, kernel)
-        _compare_shape(described, kernel, known)
-        if kernel.kind == "hsaco":
-            _refuse_nvidia_features(described, kernel)
+    trees = EntryTrees({**signature.lets, **launch.let}, row.values)
+    for described, kernel in zip(launch.kernels, row.kernels, strict=True):
+        _compare(described, kernel, trees)
+    return launch, trees
 
 
 def constant_shared_bytes(row: Row) -> list[int]:
     """Each kernel's dynamic shared memory, or 0 where it depends on the call. For a checked row."""
     if row.launch is None:
         return [kernel.shared_bytes for kernel in row.kernels]
-    known = _fixed_names(row, row.launch)
+    launch = parse_record(Launch, row.launch, "launch")
+    trees = EntryTrees(launch.let, row.values)
     return [
-        (_fixed_values([described.get("shared_bytes", kernel.shared_bytes)], known) or [0])[0]
-        for described, kernel in zip(row.launch["kernels"], row.kernels, strict=True)
+        kernel.shared_bytes
+        if one.shared_bytes is None
+        else sum(trees.fixed([one.shared_bytes]) or [])
+        for one, kernel in zip(launch.kernels, row.kernels, strict=True)
     ]
 
 
-def _fixed_names(row: Row, launch: Json) -> dict[str, int | str]:
-    known: dict[str, int | str] = dict(row.values)
-    lets = {name: integer_tree(value) for name, value in launch.get("let", {}).items()}
-    for name in in_order(lets, "let"):
-        if fixed := _fixed_values([launch["let"][name]], known):
-            known[name] = fixed[0]
-    return known
+def _signature(call: Json | None, columns: Columns, where: str) -> Signature:
+    if call is None:
+        raise InputError(f"{where} needs a [call] table that names the arguments")
+    return Signature(call, columns, "call")
 
 
-def _launch_scope(signature: Signature) -> Scope:
-    scope = signature.scope
-    scope.kinds.update({name: column_kind(column) for name, column in signature.columns.items()})
-    scope.kinds["sm_count"] = "int"
-    for name in scope.ranks:
-        scope.expose_tensor(name)
-    return scope
-
-
-def _check_workspace(workspace: Any, scope: Scope, where: str) -> None:
-    check_keys(workspace, where, ["name", "bytes"], ["zeroed"])
-    check_flags(workspace, ["zeroed"], where)
-    scope.integer(workspace["bytes"], f"{where}.bytes")
-    scope.declare(workspace["name"], "int", where)
-    del scope.kinds[workspace["name"]]  # It is memory, not a number.
-    if workspace["name"] in scope.workspaces:
-        raise InputError(f"{where}: the name {workspace['name']!r} is already in use")
-    scope.workspaces.add(workspace["name"])
-
-
-def _check_kernel(kernel: Any, scope: Scope, where: str) -> dict[str, Any]:
-    optional = ["block", "cluster", "shared_bytes", "when", *_FLAGS]
-    checked = dict(check_keys(kernel, where, ["grid", "params"], optional))
-    check_flags(checked, _FLAGS, where)
-    for key in checked.keys() & {"grid", "block", "cluster"}:
-        checked[key] = as_list(checked[key])
-        scope.integers(checked[key], f"{where}.{key}", most=3)
-    if 0 in checked["grid"]:
+def _read_kernel(kernel: KernelLaunch, scope: Scope, where: str) -> list[Param]:
+    for key in ("grid", "block", "cluster"):
+        if (sizes := getattr(kernel, key)) is not None:
+            scope.integers(sizes, f"{where}.{key}", limit=3)
+    if 0 in kernel.grid:
         raise InputError(f"{where}.grid is always empty")
-    for key in ("shared_bytes", "when"):
-        scope.integer(checked.get(key, 0), f"{where}.{key}")
-    check_params(checked["params"], scope, f"{where}.params")
-    return checked
+    if kernel.shared_bytes is not None:
+        scope.integer(kernel.shared_bytes, f"{where}.shared_bytes")
+    scope.integer(kernel.when, f"{where}.when")
+    return read_params(kernel.params, scope, f"{where}.params")
 
 
-def _fixed_values(values: list[Any], known: Mapping[str, int | str]) -> list[int] | None:
-    """Their values, unless one depends on the call."""
-    try:
-        return [expression.evaluate(integer_tree(value), known) for value in values]
-    except KeyError:
-        return None
-    except RequestError as error:
-        raise InputError(f"{values}: {error}") from None
-
-
-def _compare_params(described: Json, kernel: Kernel) -> None:
-    declared = tuple(layout(param).size for param in described["params"])
-    if kernel.params is not None and declared != tuple(kernel.params):
+def _compare(described: KernelLaunch, kernel: Kernel, trees: EntryTrees) -> None:
+    declared = [param.size for param in described.params]
+    if kernel.params is not None and declared != list(kernel.params):
         raise BinaryError(
             f"{kernel.symbol} takes parameters of {list(kernel.params)} bytes, "
-            f"but its launch declares {list(declared)}"
+            f"but its launch declares {declared}"
         )
-
-
-def _compare_shape(described: Json, kernel: Kernel, known: Mapping[str, int | str]) -> None:
-    if "block" not in described:
-        if not kernel.threads:
-            raise BinaryError(f"{kernel.symbol} does not state its block size; give `block`")
-    elif block := _fixed_values(described["block"], known):
-        most = kernel.threads or 1024
-        if min(block) < 1 or math.prod(block) > most:
-            raise BinaryError(
-                f"{kernel.symbol} runs 1 to {most} threads a block, but its launch declares {block}"
-            )
-    cluster = _fixed_values(described.get("cluster", []), known)
+    if described.block is None and not kernel.threads:
+        raise BinaryError(f"{kernel.symbol} does not state its block size; give `block`")
+    block, limit = trees.fixed(described.block), kernel.threads or 1024
+    if block and (min(block) < 1 or math.prod(block) > limit):
+        raise BinaryError(
+            f"{kernel.symbol} runs 1 to {limit} threads a block, but its launch declares {block}"
+        )
+    cluster = trees.fixed(described.cluster)
     if cluster and kernel.cluster and [*cluster, 1, 1][:3] != [*kernel.cluster, 1, 1][:3]:
         raise BinaryError(
             f"{kernel.symbol} was compiled for clusters of {list(kernel.cluster)}, "
             f"but its launch declares {cluster}"
         )
-
-
-def _refuse_nvidia_features(described: Json, kernel: Kernel) -> None:
-    kinds = {field.kind for param in described["params"] for field in layout(param).fields}
-    if "tensor_map" in kinds or "cluster" in described or math.prod(kernel.cluster) > 1:
+    has_maps = any(f.kind == "tensor_map" for param in described.params for f in param.fields)
+    if kernel.kind == "hsaco" and (has_maps or described.cluster or math.prod(kernel.cluster) > 1):
         raise BinaryError(
             f"{kernel.symbol} is for an AMD GPU, where the runner has no clusters or tensor maps"
         )

@@ -2,39 +2,38 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 from kernel_meta.columns import format_value
 from kernel_meta.errors import InputError
 from kernel_meta.expression import as_integer
 from kernel_meta.launch.call import dimension_name
-from kernel_meta.launch.call_plan import INT64_BOUNDS, CallPlan
-from kernel_meta.launch.description import check_row
-from kernel_meta.launch.params import INTEGER_BYTES, REAL_BYTES, layout
+from kernel_meta.launch.call_plan import CallPlan
+from kernel_meta.launch.description import KernelLaunch, read_row
+from kernel_meta.launch.params import INTEGER_BYTES, Integer, Param, Real, TensorMap, integer_bounds
 from kernel_meta.launch.program import Item, Program, encode
-from kernel_meta.launch.scope import in_order, integer_tree
-from kernel_meta.model import Json, Kernel, Row
-from kernel_meta.userfiles import as_list
+from kernel_meta.launch.scope import Written
+from kernel_meta.model import Kernel, Row
 
 
 def launch_plan(call: CallPlan, row: Row) -> str:
     """The description is checked first, so it may come from anywhere."""
     if row.launch is None:
         raise InputError(f"{row.symbol} has no launch description")
-    check_row(row, call.signature.json, call.signature.columns)
-    return _Compiler(call, row, row.launch).encode()
+    return _Compiler(call, row).encode()
 
 
 class _Compiler:
-    def __init__(self, call: CallPlan, row: Row, launch: Json) -> None:
-        self._call, self._row, self._launch = call, row, launch
-        self._program = Program(call.program)
-        self._workspaces = sorted(launch.get("workspaces", []), key=lambda w: not w.get("zeroed"))
-        self._memories = [*call.tensors, *(workspace["name"] for workspace in self._workspaces)]
+    def __init__(self, call: CallPlan, row: Row) -> None:
+        self._call, self._row = call, row
+        self._launch, self._trees = read_row(row, call.signature)
+        self._program = Program(call.program, self._trees.specialize)
+        self._workspaces = sorted(self._launch.workspaces, key=lambda one: not one.zeroed)
+        self._memories = [*call.tensors, *(workspace.name for workspace in self._workspaces)]
 
     def encode(self) -> str:
-        program, row, launch = self._program, self._row, self._launch
-        sm_count = program.sm_count()
+        program, row = self._program, self._row
+        sm_count = program.names["sm_count"] = program.zero()
         columns: list[Item] = []
         for name in sorted(self._call.signature.columns):
             value = row.values[name]
@@ -45,87 +44,79 @@ class _Compiler:
         if row.guard:
             self._call.guard(program, row.guard)
         checks = program.checks([row.guard] if row.guard else [], "this entry needs")
-        lets = {name: integer_tree(value) for name, value in launch.get("let", {}).items()}
-        for name in in_order(lets, "let"):
-            program.names[name] = program.tree(lets[name])
-        checks += program.checks(launch.get("checks", []), "the call must have")
+        for name, tree in self._trees.lets.items():
+            if name in self._launch.let:
+                program.names[name] = program.tree(tree)
+        checks += program.checks(self._launch.checks, "the call must have")
         workspaces: list[Item] = [
-            (program.labelled(one["bytes"], f"workspace {one['name']}"), one.get("zeroed", False))
+            (program.labelled(one.bytes, f"workspace {one.name}"), one.zeroed)
             for one in self._workspaces
         ]
-        kernels: list[Item] = list(map(self._kernel, launch["kernels"], row.kernels))
+        kernels: list[Item] = list(map(self._kernel, self._launch.kernels, row.kernels))
         return encode(program.item, sm_count, columns, checks, workspaces, kernels)
 
-    def _kernel(self, described: Json, kernel: Kernel) -> Item:
-        cluster = as_list(described.get("cluster", list(kernel.cluster)))
-        sizes = {
-            "the grid": _three(as_list(described["grid"])),
-            "the block": _three(as_list(described.get("block", kernel.threads))),
+    def _kernel(self, described: KernelLaunch, kernel: Kernel) -> Item:
+        cluster, shared = described.cluster or kernel.cluster, described.shared_bytes
+        sizes: dict[str, Sequence[Written]] = {
+            "the grid": _three(described.grid),
+            "the block": _three(described.block or [kernel.threads]),
             "the cluster": _three(cluster) if cluster else [0, 0, 0],
-            "shared_bytes": [described.get("shared_bytes", kernel.shared_bytes)],
+            "shared_bytes": [kernel.shared_bytes if shared is None else shared],
         }
         return (
             kernel.symbol,
-            self._program.labelled(described.get("when", 1), "when"),
+            self._program.labelled(described.when, "when"),
             [self._program.labelled(size, what) for what in sizes for size in sizes[what]],
-            described.get("cooperative", False),
-            described.get("programmatic", False),
-            self._params(described["params"]),
+            described.cooperative,
+            described.programmatic,
+            self._params(described.params),
         )
 
-    def _params(self, params: list[Any]) -> Item:
-        program, layouts = self._program, [layout(param) for param in params]
+    def _params(self, params: list[Param]) -> Item:
+        program = self._program
         integers: list[Item] = []
         reals: list[Item] = []
         pointers: list[Item] = []
         maps: list[Item] = []
-        for number, param in enumerate(layouts):
+        for number, param in enumerate(params):
             for offset, kind, field in param.fields:
-                place, value = (number, offset), field[kind]
-                if kind in INTEGER_BYTES:
-                    rules = (*_bounds(kind), field.get("multiple_of", 1))
-                    integers.append((INTEGER_BYTES[kind], place, program.labelled(value), rules))
-                elif kind in REAL_BYTES:
-                    reals.append((kind == "f32", place, program.real(value), str(value)))
-                elif kind == "tensor_map":
-                    maps.append((len(field["box"]), place, self._tensor_map(field)))
-                elif value != "null":
-                    start = (program.integer(field.get("offset", 0)), value)
-                    memory = self._memories.index(value)
-                    pointers.append((place, memory, start, field.get("align", 1)))
-        return [param.size for param in layouts], integers, reals, pointers, maps
+                place = (number, offset)
+                if isinstance(field, Integer):
+                    value, rules = program.labelled(field.value), integer_bounds(kind)
+                    integers.append((INTEGER_BYTES[kind], place, value, rules, field.multiple_of))
+                elif isinstance(field, Real):
+                    reals.append(
+                        (kind == "f32", place, program.real(field.value), str(field.value))
+                    )
+                elif isinstance(field, TensorMap):
+                    maps.append((len(field.box), place, self._tensor_map(field)))
+                elif field.value != "null":
+                    start = (program.integer(field.offset), field.value)
+                    pointers.append((place, self._memories.index(field.value), start, field.align))
+        return [param.size for param in params], integers, reals, pointers, maps
 
-    def _tensor_map(self, field: Json) -> Item:
-        program, source = self._program, field["tensor_map"]
-        if "shape" not in field:
-            own = self._call.signature.tensors[self._memories.index(source)]["shape"]
+    def _tensor_map(self, field: TensorMap) -> Item:
+        program, source = self._program, field.value
+        if field.shape is None:
+            own = self._call.signature.tensors[self._memories.index(source)].shape
             shape = [program.integer(dimension_name(size) or size) for size in own]
             strides = [program.names[f"{source}.stride[{axis}]"] for axis in range(len(own))]
         else:
-            shape = [program.integer(size) for size in field["shape"]]
-            strides = [program.integer(stride) for stride in field.get("strides", [1])]
+            shape = [program.integer(size) for size in field.shape]
+            strides = [program.integer(stride) for stride in field.strides or [1]]
             while len(strides) < len(shape):
                 strides.insert(0, program.step("*", strides[0], shape[-len(strides)]))
-        box = [program.integer(size) for size in field["box"]]
+        box = [program.integer(size) for size in field.box]
         return (
             self._memories.index(source),
             f"the tensor map of {source}",
             tuple([*reversed(slots)] for slots in (shape, strides, box)),
-            program.integer(field.get("itemsize", f"{source}.itemsize")),
-            program.integer(field.get("swizzle", 0)),
-            program.integer(field.get("l2_promotion", 128)),
-            field.get("fill") == "nan",
+            program.integer(f"{source}.itemsize" if field.itemsize is None else field.itemsize),
+            program.integer(field.swizzle),
+            program.integer(field.l2_promotion),
+            field.fill == "nan",
         )
 
 
-def _three(sizes: list[Any]) -> list[Any]:
+def _three(sizes: Sequence[Written]) -> list[Written]:
     return [*sizes, 1, 1][:3]
-
-
-def _bounds(kind: str) -> tuple[int, int]:
-    if kind == "bool":
-        return 0, 1
-    bits = 8 * INTEGER_BYTES[kind]
-    if kind.startswith("u"):
-        return 0, min((1 << bits) - 1, INT64_BOUNDS[1])
-    return -(1 << bits - 1), (1 << bits - 1) - 1

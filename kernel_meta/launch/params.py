@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from kernel_meta import limits
 from kernel_meta.errors import InputError, suggestion
-from kernel_meta.launch.scope import Scope, bounded_list, check_alignment, check_choice
+from kernel_meta.launch.scope import Scope, Written, check_alignment
 from kernel_meta.model import Json
-from kernel_meta.userfiles import check_keys, expect
+from kernel_meta.userfiles import parse_record, parse_value
 
 INTEGER_BYTES = {"bool": 1} | {f"{s}{bits}": bits // 8 for s in "iu" for bits in (8, 16, 32, 64)}
 REAL_BYTES = {"f32": 4, "f64": 8}
@@ -18,17 +17,59 @@ _TENSOR_MAP_ALIGNMENT = 64
 _TENSOR_MAP_RANK = 5
 
 
+# In these records, `value` stands for the key that names the kind, as in `{ i32 = "rows" }`.
+class Integer(NamedTuple):
+    value: Written
+    multiple_of: int = 1
+    at: int | None = None
+
+
+class Real(NamedTuple):
+    value: float | str
+    at: int | None = None
+
+
+class Pointer(NamedTuple):
+    value: str
+    offset: Written = 0
+    align: int = 1
+    at: int | None = None
+
+
+class TensorMap(NamedTuple):
+    value: str
+    box: list[Written]
+    shape: list[Written] | None = None
+    strides: list[Written] | None = None
+    itemsize: Written | None = None
+    swizzle: Written = 0
+    l2_promotion: Written = 128
+    fill: Literal["zero", "nan"] = "zero"
+    at: int | None = None
+
+
+class _Struct(NamedTuple):
+    value: list[Any]
+    size: int | None = None
+    at: int | None = None
+
+
+_RECORDS: dict[str, Any] = {"pointer": Pointer, "tensor_map": TensorMap, "struct": _Struct}
+_RECORDS |= dict.fromkeys(INTEGER_BYTES, Integer) | dict.fromkeys(REAL_BYTES, Real)
+
+
 class Field(NamedTuple):
     offset: int
     kind: str
-    param: Json
+    param: Integer | Real | Pointer | TensorMap
 
 
-class Layout(NamedTuple):
+class Param(NamedTuple):
     size: int
     alignment: int
+    at: int | None
     fields: list[Field]
-    """Everything but structs, with offsets from the start of the parameter."""
+    """These are all but its structs, with offsets from the start of the parameter."""
 
 
 def expand(param: Any) -> Any:
@@ -37,110 +78,113 @@ def expand(param: Any) -> Any:
 
 
 def kind_of(param: Json, where: str = "a parameter") -> str:
-    kinds = [key for key in param if key in _BYTES or key == "struct"]
+    kinds = [key for key in param if key in _RECORDS]
     if len(kinds) != 1:
         raise InputError(f"{where} needs exactly one of the keys {', '.join(_BYTES)} and struct")
     return kinds[0]
 
 
-def layout(param: Any, where: str = "a parameter") -> Layout:
-    """Of a checked parameter. Fields follow C's rules unless they say where they are."""
-    param = expand(param)
-    kind = kind_of(param)
+def integer_bounds(kind: str) -> tuple[int, int]:
+    bits = 1 if kind == "bool" else 8 * INTEGER_BYTES[kind]
+    least = -(1 << bits - 1) if kind.startswith("i") else 0
+    return least, min(least + (1 << bits), 1 << 63) - 1
+
+
+def read_param(written: Any, where: str = "a parameter", depth: int = 0) -> Param:
+    """A struct's fields follow C's rules unless they say where they are."""
+    table = dict(parse_value(dict, expand(written), where))
+    kind = kind_of(table, where)
+    if "value" in table:
+        raise InputError(f"{where} has an unknown key 'value'")
+    table["value"] = table.pop(kind)
+    record = parse_record(_RECORDS[kind], table, where, ".")
+    for key in table.keys() & {"at", "size", "multiple_of"}:
+        if not (key != "at") <= table[key] < 1 << 31:
+            raise InputError(f"{where}.{key} is out of range: {table[key]}")
     if kind != "struct":
-        return Layout(
-            _BYTES[kind], min(_BYTES[kind], _TENSOR_MAP_ALIGNMENT), [Field(0, kind, param)]
-        )
+        alignment = min(_BYTES[kind], _TENSOR_MAP_ALIGNMENT)
+        return Param(_BYTES[kind], alignment, record.at, [Field(0, kind, record)])
+    if depth >= limits.STRUCT_DEPTH:
+        raise InputError(f"{where} nests over the limit of {limits.STRUCT_DEPTH}")
     end, alignment = 0, 1
     fields: list[Field] = []
-    for at, member in enumerate(map(expand, param["struct"])):
-        inner = layout(member, f"{where}.struct[{at}]")
-        start = member.get("at", _round_up(end, inner.alignment))
+    for at, member in enumerate(record.value):
+        place = f"{where}.struct[{at}]"
+        inner = read_param(member, place, depth + 1)
+        start = _round_up(end, inner.alignment) if inner.at is None else inner.at
         if start < end:
-            raise InputError(
-                f"{where}.struct[{at}] is at {start}, but the field before ends at {end}"
-            )
+            raise InputError(f"{place} is at {start}, but the field before ends at {end}")
         fields += [field._replace(offset=start + field.offset) for field in inner.fields]
         end, alignment = start + inner.size, max(alignment, inner.alignment)
-    size = param.get("size", _round_up(end, alignment))
+        if end > limits.PARAMETER_BYTES:
+            break
+    size = record.size or _round_up(end, alignment)
     if not max(end, 1) <= size <= limits.PARAMETER_BYTES:
         raise InputError(
             f"{where} has size {size}; its fields end at {end} and the limit is "
             f"{limits.PARAMETER_BYTES}"
         )
-    return Layout(size, alignment, fields)
+    return Param(size, alignment, record.at, fields)
 
 
-def check_params(params: Any, scope: Scope, where: str) -> None:
-    for count, (param, place) in enumerate(_each_param(params, where, depth=0)):
-        if count == limits.PARAMETER_BYTES:
-            raise InputError(f"{where} has more fields than {limits.PARAMETER_BYTES} bytes hold")
-        _check_param(param, scope, place)
-    if any("at" in expand(param) for param in params):
-        raise InputError(f"{where}: only a struct's fields can have 'at'")
-    total = sum(layout(param, f"{where}[{at}]").size for at, param in enumerate(params))
-    if total > limits.PARAMETER_BYTES:
-        raise InputError(f"{where} take {total} bytes; the limit is {limits.PARAMETER_BYTES}")
+def read_params(written: list[Any], scope: Scope, where: str) -> list[Param]:
+    params, total = [], 0
+    for at, one in enumerate(written):
+        params.append(param := read_param(one, f"{where}[{at}]"))
+        if param.at is not None:
+            raise InputError(f"{where}: only a struct's fields can have 'at'")
+        if (total := total + param.size) > limits.PARAMETER_BYTES:
+            raise InputError(f"{where} take {total} bytes; the limit is {limits.PARAMETER_BYTES}")
+        for field in param.fields:
+            inside = f" at byte {field.offset}" if len(param.fields) > 1 else ""
+            _check_field(field.param, scope, f"{where}[{at}]{inside}")
+    return params
 
 
-def _each_param(params: Any, where: str, depth: int) -> Iterator[tuple[Json, str]]:
-    if depth > limits.STRUCT_DEPTH:
-        raise InputError(f"{where} nests over the limit of {limits.STRUCT_DEPTH}")
-    for at, param in enumerate(map(expand, bounded_list(params, where, limits.PARAMETER_BYTES))):
-        place = f"{where}[{at}]"
-        yield expect(param, dict, place), place
-        if "struct" in param:
-            yield from _each_param(param["struct"], f"{place}.struct", depth + 1)
-
-
-def _check_param(param: Json, scope: Scope, where: str) -> None:
-    kind = kind_of(param, where)
-    if kind == "struct":
-        check_keys(param, where, [kind], ["at", "size"])
-    elif kind == "pointer":
-        check_keys(param, where, [kind], ["at", "offset", "align"])
-        _check_memory(param[kind], [*scope.ranks, *sorted(scope.workspaces), "null"], where)
-        scope.integer(param.get("offset", 0), f"{where}.offset")
-        check_alignment(param.get("align", 1), f"{where}.align")
-    elif kind == "tensor_map":
-        _check_tensor_map(param, scope, where)
-    elif kind in REAL_BYTES:
-        check_keys(param, where, [kind], ["at"])
-        scope.real(param[kind], where)
+def _check_field(field: Integer | Real | Pointer | TensorMap, scope: Scope, where: str) -> None:
+    if isinstance(field, Integer):
+        scope.integer(field.value, where)
+    elif isinstance(field, Real):
+        scope.real(field.value, where)
     else:
-        check_keys(param, where, [kind], ["at", "multiple_of"])
-        scope.integer(param[kind], where)
-    for key in param.keys() & {"at", "size", "multiple_of"}:
-        if not (key != "at") <= expect(param[key], int, f"{where}.{key}") < 1 << 31:
-            raise InputError(f"{where}.{key} is out of range: {param[key]}")
+        known = [*scope.ranks, *sorted(scope.workspaces), *["null"] * isinstance(field, Pointer)]
+        if (name := field.value) not in known:
+            hint = suggestion(name, known) or f'; write a number as {{ i32 = "{name}" }}'
+            raise InputError(f"{where}: {name!r} is not a tensor or a workspace{hint}")
+        if isinstance(field, TensorMap):
+            _check_tensor_map(field, scope, where)
+        else:
+            scope.integer(field.offset, f"{where}.offset")
+            check_alignment(field.align, f"{where}.align")
 
 
-def _check_memory(name: Any, known: list[str], where: str) -> None:
-    if expect(name, str, where) not in known:
-        hint = suggestion(name, known) or f'; write a number as {{ i32 = "{name}" }}'
-        raise InputError(f"{where}: {name!r} is not a tensor or a workspace{hint}")
-
-
-def _check_tensor_map(param: Json, scope: Scope, where: str) -> None:
-    options = ["at", "shape", "strides", "itemsize", "swizzle", "l2_promotion", "fill"]
-    check_keys(param, where, ["tensor_map", "box"], options)
-    source = param["tensor_map"]
-    _check_memory(source, [*scope.ranks, *sorted(scope.workspaces)], where)
-    if source in scope.workspaces and not {"shape", "itemsize"} <= param.keys():
+def _check_tensor_map(field: TensorMap, scope: Scope, where: str) -> None:
+    if field.value in scope.workspaces and None in (field.shape, field.itemsize):
         raise InputError(f"{where} maps a workspace, so it needs shape and itemsize")
-    if param.keys() & {"strides", "itemsize"} and "shape" not in param:
+    if field.shape is None and (field.strides, field.itemsize) != (None, None):
         raise InputError(f"{where} needs shape beside strides or itemsize")
-    lists = [key for key in ("shape", "strides", "box") if key in param]
-    for key in lists:
-        scope.integers(param[key], f"{where}.{key}", _TENSOR_MAP_RANK)
-    rank = len(param["shape"]) if "shape" in param else scope.ranks[source]
-    for key in lists:
-        if len(param[key]) != rank:
-            raise InputError(f"{where}.{key} has {len(param[key])} items for {rank} dimensions")
+    rank = scope.ranks[field.value] if field.shape is None else len(field.shape)
+    for key in ("shape", "strides", "box"):
+        if (sizes := getattr(field, key)) is not None:
+            scope.integers(sizes, f"{where}.{key}", _TENSOR_MAP_RANK)
+            if len(sizes) != rank:
+                raise InputError(f"{where}.{key} has {len(sizes)} items for {rank} dimensions")
     for key in ("itemsize", "swizzle", "l2_promotion"):
-        scope.integer(param.get(key, 0), f"{where}.{key}")
-    check_choice(param.get("fill", "zero"), ["zero", "nan"], f"{where}.fill")
+        if (value := getattr(field, key)) is not None:
+            scope.integer(value, f"{where}.{key}")
 
 
 def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+def layout(param: Any) -> Any:
+    """`read_param`, with each field as JSON."""
+    read = read_param(param)
+    fields: list[Any] = [
+        (at, kind, {kind if k == "value" else k: v for k, v in one._asdict().items() if v})
+        for at, kind, one in read.fields
+    ]
+    for (_, kind, field), one in zip(fields, read.fields, strict=True):
+        field[kind] = one.param.value
+    return read._replace(fields=fields)

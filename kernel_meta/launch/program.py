@@ -2,44 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from kernel_meta import expression
-from kernel_meta.errors import RequestError
-from kernel_meta.expression import Node, Operation, Text
-from kernel_meta.launch.scope import integer_tree, real_tree
-from kernel_meta.model import Json
+from kernel_meta.expression import Node, Text
+from kernel_meta.launch.scope import Check, Written, integer_tree, real_tree
 
 PLAN_FORMAT = 2
-_INTEGER_OPCODES = (
-    "+",
-    "-",
-    "*",
-    "//",
-    "%",
-    "cdiv",
-    "min",
-    "max",
-    "<",
-    "<=",
-    ">",
-    ">=",
-    "==",
-    "!=",
-)
 OPCODES = (
     "constant",
     "unset",
     "if",
     "else",
-    *_INTEGER_OPCODES,
+    *expression.OPERATORS,
     "real",
-    "+.",
-    "-.",
-    "*.",
-    "/.",
-    "sqrt",
+    *expression.REAL_OPERATORS,
 )
 
 Item = int | str | tuple["Item", ...] | list["Item"]
@@ -59,9 +36,12 @@ def _encode_item(item: Item) -> str:
 
 
 class Program:
-    """Equal steps are done once, and steps on constants are done here."""
+    """Equal steps are done once."""
 
-    def __init__(self, base: Program | None = None) -> None:
+    def __init__(
+        self, base: Program | None = None, simplify: Callable[[Node], Node] = lambda tree: tree
+    ) -> None:
+        self._simplify = simplify
         self.names: dict[str, int] = dict(base.names) if base else {}
         """The slot of each name that expressions may use."""
         self.floats: set[str] = set(base.floats) if base else set()
@@ -70,8 +50,6 @@ class Program:
         self._first: int = base._end if base else 0
         self._steps: list[Item] = []
         self._slot_of: dict[Item, int] = dict(base._slot_of) if base else {}
-        self._constants: dict[int, int] = dict(base._constants) if base else {}
-        self._sm_shares: set[int] = set()
 
     @property
     def item(self) -> Item:
@@ -89,24 +67,17 @@ class Program:
         """A slot that the runner may overwrite."""
         return self._append((OPCODES.index("constant"), 0))
 
-    def sm_count(self) -> int:
-        slot = self.names["sm_count"] = self.zero()
-        self._sm_shares.add(slot)
-        return slot
-
     def constant(self, value: int | str) -> int:
         value = expression.as_integer(value) if isinstance(value, str) else value
         if isinstance(value, Text):
             self.texts.add(value.text)
-        slot = self._shared((OPCODES.index("constant"), int(value)))
-        self._constants[slot] = int(value)
-        return slot
+        return self._shared((OPCODES.index("constant"), int(value)))
 
     def integer(self, written: int | str) -> int:
-        return self.tree(integer_tree(written))
+        return self.tree(self._simplify(integer_tree(written)))
 
     def real(self, written: float | str) -> int:
-        return self.tree(real_tree(written))
+        return self.tree(self._simplify(real_tree(written)))
 
     def tree(self, node: Node) -> int:
         if isinstance(node, int):
@@ -115,39 +86,20 @@ class Program:
             return self.names[node]
         if node.operator == "bits" or (node.operator == "real" and node.operands[0] in self.floats):
             return self.tree(node.operands[0])
-        operands = [self.tree(operand) for operand in node.operands]
-        slot = self.step(node.operator, *operands)
-        if node.operator == "//" and operands[0] in self._sm_shares:
-            # A persistent grid that rounded down to zero would silently skip the work.
-            slot = self.step("max", slot, self.step("min", operands[0], self.constant(1)))
-            self._sm_shares.add(slot)
-        elif self._sm_shares.intersection(operands) and all(
-            operand in self._sm_shares or operand in self._constants for operand in operands
-        ):
-            self._sm_shares.update({slot} - self._constants.keys())
-        return slot
+        return self.step(node.operator, *map(self.tree, node.operands))
 
     def step(self, operator: str, *operands: int) -> int:
-        if operator == "if" and operands[0] in self._constants:
-            return operands[1 if self._constants[operands[0]] else 2]
-        if operator in _INTEGER_OPCODES and self._constants.keys() >= set(operands):
-            known = Operation(operator, tuple(self._constants[operand] for operand in operands))
-            with contextlib.suppress(RequestError):  # It is an error only if a call needs it.
-                return self.constant(expression.evaluate(known, {}))
         return self._shared((OPCODES.index(operator), *(operands * 3)[:3]))
 
     def labelled(self, written: int | str, what: str = "") -> tuple[int, str]:
         return self.integer(written), f"{what} ({written})" if what else str(written)
 
-    def checks(self, checks: Iterable[Json | int | str], wording: str) -> list[Item]:
+    def checks(self, checks: Iterable[Check | Written], wording: str) -> list[Item]:
         items: list[Item] = []
         for check in checks:
-            if isinstance(check, int | str):
-                check = {"that": check, "message": f"{wording} {check}"}
-            tree = integer_tree(check["that"])
-            shown = sorted(expression.names(tree) - self.text_names)
-            values: list[Item] = [(self.names[name], name) for name in shown]
-            items.append((self.tree(tree), check["message"], values))
+            that, message = check if isinstance(check, Check) else (check, f"{wording} {check}")
+            shown = sorted(expression.names(integer_tree(that)) - self.text_names)
+            items.append((self.integer(that), message, [(self.names[n], n) for n in shown]))
         return items
 
     def _shared(self, step: Item) -> int:

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import graphlib
 import keyword
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, Literal
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
+from typing import Any, Literal, NamedTuple
 
 from kernel_meta import expression, limits
 from kernel_meta.columns import Column
 from kernel_meta.dtypes import DTYPES, dtype_name
 from kernel_meta.errors import InputError, suggestion
 from kernel_meta.expression import Node, Operation, Text
-from kernel_meta.userfiles import check_keys, expect
 
 Columns = Mapping[str, Column] | Iterable[Column]
 Kind = Literal["int", "float", "str", "dtype"]
+Written = int | bool | str
+"""An integer, or the text of an expression."""
 RESERVED = ("sm_count", "null", "stream", "true", "false")
+
+
+class Check(NamedTuple):
+    that: Written
+    message: str
 
 
 def by_name(columns: Columns) -> dict[str, Column]:
@@ -47,20 +53,13 @@ def in_order(definitions: Mapping[str, Node], where: str) -> list[str]:
         raise InputError(f"{where}: {' needs '.join(reversed(error.args[1]))}") from None
 
 
-def bounded_list(value: Any, where: str, most: int = limits.LAUNCH_ITEMS) -> list[Any]:
-    if len(expect(value, list, where)) > most:
-        raise InputError(f"{where} has {len(value)} items; the limit is {most}")
-    return list(value)
-
-
-def bounded_table(value: Any, where: str) -> dict[str, Any]:
-    bounded_list(list(expect(value, dict, where)), where)
-    return dict(value)
-
-
-def check_flags(table: Mapping[str, Any], keys: Iterable[str], where: str) -> None:
-    for key in keys:
-        expect(table.get(key, False), bool, f"{where}.{key}")
+def check_count(
+    items: Sized, where: str, limit: int = limits.LAUNCH_ITEMS, allow_empty: bool = True
+) -> None:
+    if len(items) > limit:
+        raise InputError(f"{where} has {len(items)} items; the limit is {limit}")
+    if not (len(items) or allow_empty):
+        raise InputError(f"{where} is empty")
 
 
 def check_choice(value: Any, choices: Collection[Any], where: str) -> None:
@@ -76,18 +75,29 @@ class Scope:
     def __init__(self) -> None:
         self.kinds: dict[str, Kind] = {}
         self.ranks: dict[str, int] = {}
-        """Of each tensor."""
+        """The declared rank of each tensor."""
         self.workspaces: set[str] = set()
 
-    def declare(self, name: Any, kind: Kind, where: str) -> None:
-        expect(name, str, f"{where}: a name")
+    def for_launch(self, columns: Mapping[str, Column]) -> Scope:
+        """A launch also sees its entry's columns, the outputs and the GPU."""
+        scope = Scope()
+        scope.ranks = self.ranks
+        scope.kinds = self.kinds | {name: column_kind(column) for name, column in columns.items()}
+        scope.kinds["sm_count"] = "int"
+        for name in self.ranks:
+            scope.expose_tensor(name)
+        return scope
+
+    def declare(self, name: str, kind: Kind | None, where: str) -> None:
+        """A name with no kind is memory, which expressions cannot use."""
         if not (name.isascii() and name.isidentifier()) or keyword.iskeyword(name):
             raise InputError(f"{where}: {name!r} is not a name that Python could use")
         if name in RESERVED:
             raise InputError(f"{where}: the name {name!r} is reserved")
-        if name in self.kinds or name in self.ranks:
+        if name in self.kinds or name in self.ranks or name in self.workspaces:
             raise InputError(f"{where}: the name {name!r} is already in use")
-        self.kinds[name] = kind
+        if kind:
+            self.kinds[name] = kind
 
     def facts_of(self, tensor: str) -> list[str]:
         """The names by which expressions know a tensor."""
@@ -105,19 +115,17 @@ class Scope:
             raise InputError(f"{where} must be finite")
         return self._checked(value, where, real=True)
 
-    def integers(self, values: Any, where: str, most: int) -> None:
-        if not bounded_list(values, where, most):
-            raise InputError(f"{where} is empty")
+    def integers(self, values: Sequence[Written], where: str, limit: int) -> None:
+        check_count(values, where, limit, allow_empty=False)
         for at, value in enumerate(values):
             self.integer(value, f"{where}[{at}]")
 
-    def conditions(self, checks: Any, where: str) -> None:
-        for check in bounded_list(checks, where):
-            if isinstance(check, dict):
-                check_keys(check, where, ["that", "message"])
-                if not expect(check["message"], str, f"{where}: a message").isprintable():
-                    raise InputError(f"{where}: a message must be one line of printable text")
-            self.integer(check["that"] if isinstance(check, dict) else check, where)
+    def conditions(self, checks: Sequence[Check | Written], where: str) -> None:
+        check_count(checks, where)
+        for check in checks:
+            if isinstance(check, Check) and not check.message.isprintable():
+                raise InputError(f"{where}: a message must be one line of printable text")
+            self.integer(check.that if isinstance(check, Check) else check, where)
 
     def _checked(self, value: Any, where: str, real: bool) -> Node:
         if type(value) not in ((int, float, str) if real else (int, bool, str)):

@@ -10,7 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernel_meta import expression
+from kernel_meta.columns import Column
 from kernel_meta.errors import InputError, LaunchError, RequestError
+from kernel_meta.launch.description import EntryTrees
 from tests.support.launching import SmallFamily
 
 EDGES = [0, 1, -1, 2, 7, -7, 1 << 31, 1 << 32, (1 << 63) - 1, -(1 << 63) + 1]
@@ -18,7 +20,8 @@ NUMBERS = st.sampled_from([*EDGES, -(1 << 63)]) | st.integers(-50, 50)
 FORMS = [f"({{}} {symbol} {{}})" for symbol in "+ - * // % < <= > >= == != and or".split()]  # noqa: SIM905
 FORMS += ["cdiv({}, {})", "min({}, {})", "max({}, {})", "({} if {} else {})", "(not {})", "(-{})"]
 EXPRESSIONS = st.recursive(
-    st.sampled_from("abc") | st.sampled_from([*map(str, EDGES), "'bf16'", "true", "(a < b <= c)"]),
+    st.sampled_from([*"abc", "sm_count"])
+    | st.sampled_from([*map(str, EDGES), "'bf16'", "true", "(a < b <= c)"]),
     lambda inner: st.builds(str.format, st.sampled_from(FORMS), inner, inner, inner),
     max_leaves=12,
 )
@@ -39,7 +42,7 @@ def test_both_evaluators_agree(gpu, text, inputs):
     for values in inputs:
         try:
             expected = expression.evaluate(
-                expression.parse(text), dict(zip("abc", values, strict=True))
+                expression.parse(text), dict(zip("abc", values, strict=True), sm_count=132)
             )
         except RequestError as error:
             with pytest.raises(
@@ -60,11 +63,15 @@ def test_division_rounds_as_pythons_does(gpu, a):
 
 
 def test_float_expressions(gpu):
-    family = family_of('{ f64 = "-(a // b) / sqrt(c) + 0.25 if a > b else 2 * a - 0.5" }')
+    text = "-(a // b) / sqrt(c) + 0.25 if a > b else 2 * a - 0.5"
+    family = family_of(f'{{ f64 = "{text}" }}')
     family(gpu.tensor(()), 7, 2, 5)
     family(gpu.tensor(()), 1, 2, 0)
     results = [struct.unpack("d", launch.params[0])[0] for launch in gpu.take()]
     assert results == [-3 / math.sqrt(5) + 0.25, 1.5]
+    for values, result in zip([(7, 2, 5), (1, 2, 0)], results, strict=True):
+        named = dict(zip("abc", values, strict=True))
+        assert expression.evaluate_real(expression.parse_real(text), named) == result
 
 
 @given(st.text() | st.text("ab1.'\\[]()*-, if else stride sqrt"))
@@ -95,3 +102,34 @@ def test_threads_may_parse_at_once():
     with ThreadPoolExecutor(4) as pool:
         values = pool.map(lambda number: value_of(number, number % 7), range(1000))
         assert list(values) == list(range(1000))
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("sm_count // a", 1),
+        ("2 * sm_count // a // a", 1),
+        ("total // a", 1),
+        ("(sm_count if wide else a) // (2 * a)", 1),
+        ("sm_count * b // a", 0),
+        ("(sm_count - 132) // a", 0),
+        ("sm_count // 5", 26),
+    ],
+)
+def test_both_agree_on_a_share_of_the_multiprocessors(gpu, text, value):
+    values, lets = {"a": 1000, "b": 2, "sm_count": 132}, {"total": "sm_count + wide"}
+    family = SmallFamily(
+        f"""
+        call.args = [{{ name = "x", dtype = "fp32", shape = ["a", "b"] }}]
+        launch.let.total = "{lets["total"]}"
+        launch.kernels = [{{ grid = 1, block = 1, params = [{{ i64 = "{text}" }}] }}]
+        """,
+        [Column("wide", "bool", default=True)],
+        [{"wide": True}],
+    )
+    family.call(gpu.tensor((1000, 2)))
+    assert gpu.take()[0].params == [struct.pack("q", value)]
+    tree = expression.parse(text)
+    if not expression.names(tree) <= values.keys():
+        tree = EntryTrees(lets, {"wide": True}).specialize(tree)
+    assert expression.evaluate(tree, values | {"total": 133}) == value

@@ -15,7 +15,7 @@ from artifact_loader.settings import Settings
 from kernel_meta.binaries import inspect_kernel
 from kernel_meta.columns import Column
 from kernel_meta.launch import check_call, check_launch, size_names
-from kernel_meta.launch.params import layout
+from kernel_meta.launch.params import read_param
 from kernel_meta.model import Blob, Contents, Kernel, Row
 from kernel_meta.resolve.resolver import Resolver
 from kernel_meta.table import Table
@@ -42,7 +42,9 @@ class SmallFamily:
             kernels = []
             for at, (symbol, described) in enumerate(zip(symbols, launch["kernels"], strict=True)):
                 symbol = symbol or f"k{at}_{number}"
-                data = image or ptx(symbol, [layout(param).size for param in described["params"]])
+                data = image or ptx(
+                    symbol, [read_param(param).size for param in described["params"]]
+                )
                 kernels.append(inspect_kernel(data, symbol, arch, symbol).kernel)
                 self.images[kernels[-1].sha256] = data
             built_for, guard = values.pop("arch", arch), values.pop("guard", "")
