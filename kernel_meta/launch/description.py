@@ -11,7 +11,7 @@ from kernel_meta import expression, limits
 from kernel_meta.errors import BinaryError, InputError, RequestError
 from kernel_meta.expression import Node
 from kernel_meta.launch.call import Signature
-from kernel_meta.launch.params import Param, read_params
+from kernel_meta.launch.params import Param, as_stored, read_params
 from kernel_meta.launch.scope import (
     Check,
     Columns,
@@ -105,10 +105,12 @@ def read_launch(written: Any, signature: Signature, where: str) -> Launch:
 def check_launch(written: Any, call: Json | None, columns: Columns, where: str) -> dict[str, Any]:
     """Returns the description as a table stores it."""
     launch = read_launch(written, _signature(call, columns, where), where)
-    kernels = [
-        {**one, **{k: list(getattr(read, k)) for k in one.keys() & {"grid", "block", "cluster"}}}
-        for one, read in zip(written["kernels"], launch.kernels, strict=True)
-    ]
+    kernels = list(map(dict, written["kernels"]))
+    for at, (kernel, read) in enumerate(zip(kernels, launch.kernels, strict=True)):
+        for key in kernel.keys() & {"grid", "block", "cluster"}:
+            kernel[key] = list(getattr(read, key))
+        params = enumerate(kernel["params"])
+        kernel["params"] = [as_stored(p, f"{where}.kernels[{at}].params[{n}]") for n, p in params]
     return {**written, "kernels": kernels}
 
 
@@ -165,10 +167,12 @@ def _read_kernel(kernel: KernelLaunch, scope: Scope, where: str) -> list[Param]:
 
 def _compare(described: KernelLaunch, kernel: Kernel, trees: EntryTrees) -> None:
     declared = [param.size for param in described.params]
+    has_maps = any(f.kind == "tensor_map" for param in described.params for f in param.fields)
     if kernel.params is not None and declared != list(kernel.params):
+        hint = "; a tensor map in a struct is aligned to 128 unless `at` and `size` say otherwise"
         raise BinaryError(
             f"{kernel.symbol} takes parameters of {list(kernel.params)} bytes, "
-            f"but its launch declares {declared}"
+            f"but its launch declares {declared}{hint * has_maps}"
         )
     if described.block is None and not kernel.threads:
         raise BinaryError(f"{kernel.symbol} does not state its block size; give `block`")
@@ -183,7 +187,6 @@ def _compare(described: KernelLaunch, kernel: Kernel, trees: EntryTrees) -> None
             f"{kernel.symbol} was compiled for clusters of {list(kernel.cluster)}, "
             f"but its launch declares {cluster}"
         )
-    has_maps = any(f.kind == "tensor_map" for param in described.params for f in param.fields)
     if kernel.kind == "hsaco" and (has_maps or described.cluster or math.prod(kernel.cluster) > 1):
         raise BinaryError(
             f"{kernel.symbol} is for an AMD GPU, where the runner has no clusters or tensor maps"

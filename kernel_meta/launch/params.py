@@ -13,7 +13,8 @@ from kernel_meta.userfiles import parse_record, parse_value
 INTEGER_BYTES = {"bool": 1} | {f"{s}{bits}": bits // 8 for s in "iu" for bits in (8, 16, 32, 64)}
 REAL_BYTES = {"f32": 4, "f64": 8}
 _BYTES = {"pointer": 8, "tensor_map": 128, **INTEGER_BYTES, **REAL_BYTES}
-_TENSOR_MAP_ALIGNMENT = 64
+# CUDA 13's cuda.h aligns a tensor map to 128. Tables mean 64 wherever they give no offset.
+_MAP_ALIGNMENT, _STORED_MAP_ALIGNMENT = 128, 64
 _TENSOR_MAP_RANK = 5
 
 
@@ -90,7 +91,12 @@ def integer_bounds(kind: str) -> tuple[int, int]:
     return least, min(least + (1 << bits), 1 << 63) - 1
 
 
-def read_param(written: Any, where: str = "a parameter", depth: int = 0) -> Param:
+def read_param(
+    written: Any,
+    where: str = "a parameter",
+    depth: int = 0,
+    map_alignment: int = _STORED_MAP_ALIGNMENT,
+) -> Param:
     """A struct's fields follow C's rules unless they say where they are."""
     table = dict(parse_value(dict, expand(written), where))
     kind = kind_of(table, where)
@@ -102,7 +108,7 @@ def read_param(written: Any, where: str = "a parameter", depth: int = 0) -> Para
         if not (key != "at") <= table[key] < 1 << 31:
             raise InputError(f"{where}.{key} is out of range: {table[key]}")
     if kind != "struct":
-        alignment = min(_BYTES[kind], _TENSOR_MAP_ALIGNMENT)
+        alignment = min(_BYTES[kind], map_alignment)
         return Param(_BYTES[kind], alignment, record.at, [Field(0, kind, record)])
     if depth >= limits.STRUCT_DEPTH:
         raise InputError(f"{where} nests over the limit of {limits.STRUCT_DEPTH}")
@@ -110,7 +116,7 @@ def read_param(written: Any, where: str = "a parameter", depth: int = 0) -> Para
     fields: list[Field] = []
     for at, member in enumerate(record.value):
         place = f"{where}.struct[{at}]"
-        inner = read_param(member, place, depth + 1)
+        inner = read_param(member, place, depth + 1, map_alignment)
         start = _round_up(end, inner.alignment) if inner.at is None else inner.at
         if start < end:
             raise InputError(f"{place} is at {start}, but the field before ends at {end}")
@@ -125,6 +131,18 @@ def read_param(written: Any, where: str = "a parameter", depth: int = 0) -> Para
             f"{limits.PARAMETER_BYTES}"
         )
     return Param(size, alignment, record.at, fields)
+
+
+def as_stored(written: Any, where: str) -> Any:
+    """An author's parameter, with its offsets spelt out if a table would imply others."""
+    meant, implied = read_param(written, where, map_alignment=_MAP_ALIGNMENT), read_param(written)
+    if (meant.size, meant.fields) == (implied.size, implied.fields):
+        return written
+    fields = []
+    for offset, kind, param in meant.fields:
+        stated = {key: value for key, value in param._asdict().items() if value is not None}
+        fields.append({kind: stated.pop("value"), **stated, "at": offset})
+    return {"struct": fields, "size": meant.size}
 
 
 def read_params(written: list[Any], scope: Scope, where: str) -> list[Param]:

@@ -1,6 +1,7 @@
 // Compiles only if what we declare of DLPack and HIP agrees with their own headers.
 
 #include <ATen/dlpack.h>
+#include <cuda.h>
 #include <hip/hip_runtime_api.h>
 
 #include <cstddef>
@@ -37,6 +38,8 @@ namespace artifact_loader::hip {
   static_assert(alike(std::add_pointer_t<__VA_ARGS__>{}, name), #name);
 ARTIFACT_LOADER_HIP_FUNCTIONS(SAME_FUNCTION)
 }  // namespace artifact_loader::hip
+
+static_assert(alignof(CUtensorMap) == 128);  // As kernel_meta/launch/params.py has it.
 
 static_assert(hipSuccess == 0);
 static_assert(hip::kErrorNotReady == hipErrorNotReady);

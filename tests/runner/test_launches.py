@@ -1,6 +1,7 @@
 """What reaches the driver: parameters, attributes, workspaces and graphs."""
 
 import struct
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 from artifact_loader import runtime
 from kernel_meta.errors import LaunchError
-from tests.support.launching import SmallFamily
+from tests.support.launching import SmallFamily, compiled
 from tests.support.stand_in import machine, on_gpu, pointer, read_tensor_map
 
 CALL = """
@@ -99,7 +100,7 @@ def test_tensor_maps(gpu):
         "box": [32, 4],
         "enums": (9, 2, 2, 1),
     }
-    viewed = read_tensor_map(inside[64:])
+    viewed = read_tensor_map(inside[128:])
     assert (viewed.shape, viewed.stride_bytes, viewed.enums) == (
         [32, 4, 2],
         [256, 1024],
@@ -276,3 +277,28 @@ def test_oversized_shared_memory_where_the_chip_has_it():
         assert gpu.take()[0].shared_bytes == 327 * 1024
         with pytest.raises(LaunchError, match="bytes of dynamic shared memory"):
             family.call(x, 327 * 1024 + 1)
+
+
+MAP_IN_STRUCT = '{ struct = [{ i8 = 1 }, { struct = [{ tensor_map = "x", box = [1, 8] }] }, "x"] }'
+
+
+def test_a_tensor_map_in_a_struct_is_where_cuda_h_puts_it(gpu, x):
+    source = b"""
+    struct alignas(128) CUtensorMap { char bytes[128]; };
+    struct Params { char one; struct { CUtensorMap map; } inner; void* x; };
+    extern "C" __global__ void k(const __grid_constant__ Params params) {}
+    """
+    text = f"{CALL}launch.kernels = [{{ symbol = 'k', grid = 1, block = 1, params = [%s] }}]"
+    image = compiled(source, "sm_90")
+    SmallFamily(text % MAP_IN_STRUCT, image=image, arch="sm_90").call(x)
+    (param,) = gpu.take()[0].params
+    assert (len(param), param[128:136], param[256:264]) == (384, pointer(x), pointer(x))
+
+
+def test_a_stored_struct_with_no_offsets_keeps_its_tensor_map_at_64(gpu, x):
+    family = one_kernel("{ struct = [], size = 256 }")
+    (row,) = family.rows
+    stored = row.launch["kernels"][0] | tomllib.loads(f"params = [{MAP_IN_STRUCT}]")
+    family.load(row._replace(launch={"kernels": [stored]}))(x)
+    (param,) = gpu.take()[0].params
+    assert (param[64:72], param[192:200]) == (pointer(x), pointer(x))
