@@ -78,7 +78,8 @@ class Server:
                 return stock_getitem(kernel, grid)
             return with_grid(kernel, grid)
 
-        launcher = native.Launcher(self, run_function, run_tuner, Heuristics.run, Config)
+        heuristics = Heuristics.run if _is_unwrapped(Heuristics.run) else None
+        launcher = native.Launcher(self, run_function, run_tuner, heuristics, Config)
         with_grid = launcher.with_grid
         defer_compiling()
         # Each function keeps Triton's compiler as an attribute, and a property hides them all.
@@ -147,6 +148,8 @@ class Server:
         parameters = function.signature.parameters.values()
         if function is not kernel:
             keys, watches = kernel.keys, []
+        elif not _is_unwrapped(self._run_function):
+            return None
         elif all(one.kind is inspect.Parameter.POSITIONAL_OR_KEYWORD for one in parameters):
             keys, watches = [], _known(function).watches
         else:
@@ -216,6 +219,11 @@ class Server:
 
     def _note(self, wanted: Wanted, binary: bytes = b"", **more: object) -> None:
         self._catalog.note(Note("triton", {**wanted._asdict(), **more}, binary))
+
+
+def _is_unwrapped(method: Callable[..., Any]) -> bool:
+    """A wrapper that another package put around one of Triton's methods must go on being called."""
+    return str(getattr(method, "__globals__", {}).get("__name__")).startswith("triton.runtime.")
 
 
 def _name(function: JITFunction) -> str:

@@ -70,6 +70,7 @@ class Tuning:
         source_of: Callable[[JITFunction], Source],
     ) -> None:
         self._catalog, self._stock_run, self._source_of = catalog, stock_run, source_of
+        self._timing = threading.RLock()
         self.state = _State()
 
     def choose(
@@ -137,7 +138,8 @@ class Tuning:
         return key in tuner.cache
 
     def _benchmark(self, call: _Call) -> Config:
-        with self._setting(benchmark=(call.tuner, call.key)):
+        # An autotuner keeps the call that it is timing in itself, so threads take turns.
+        with self._timing, self._setting(benchmark=(call.tuner, call.key)):
             self._stock_run(call.tuner, *call.args, **call.kwargs)
         return call.tuner.cache[call.key]
 

@@ -363,7 +363,8 @@ void bind(nb::module_ module) {
   nb::class_<Site>(module, "Site", nb::type_slots(Collected<Site>::slots))
       .def(nb::init<nb::handle, nb::dict, std::string, nb::list>());
   nb::class_<Launcher>(module, "Launcher")
-      .def(nb::init<nb::object, nb::object, nb::object, nb::object, nb::object>())
+      .def(nb::init<nb::object, nb::object, nb::object, nb::object, nb::object>(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("run_function", enter<&Launcher::run_function>)
       .def("run_tuner", enter<&Launcher::run_tuner>)
       .def(

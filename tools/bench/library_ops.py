@@ -124,9 +124,7 @@ TIMED: dict[str, Callable[[int], Step]] = {
 }
 OTHERS: dict[str, Callable[[int], Step]] = {
     "delta_rule": delta_rule,
-    "simple_gla": lambda n: step_of(
-        "fla.ops.simple_gla:chunk_simple_gla", *qkv(n), logsigmoid(random(1, n, 4))
-    ),
+    "retention": lambda n: step_of("fla.ops.retention:chunk_retention", *qkv(n)),
     "recurrent_gla": lambda n: step_of(
         "fla.ops.gla:fused_recurrent_gla", *qkv(n), logsigmoid(random(1, n, 4, 64))
     ),
