@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from kernel_meta.analysis.diff.changes import MAX_EXAMPLES, Change, fold_by_column, with_counts
@@ -10,7 +10,7 @@ from kernel_meta.analysis.diff.pairing import Key, Pairing
 from kernel_meta.analysis.proof import terms as t
 from kernel_meta.analysis.proof.calls import Calls
 from kernel_meta.analysis.proof.choices import Prover
-from kernel_meta.analysis.proof.solver import solve
+from kernel_meta.analysis.proof.solver import Example, solve, values_at
 from kernel_meta.analysis.proof.terms import FALSE, TRUE, Term
 from kernel_meta.analysis.requests import (
     chooses_tuning,
@@ -76,6 +76,7 @@ class Answers:
         self._drivers = (
             drivers_for(self._old.table, self._new.table) if pairing.has_binaries else [None]
         )
+        self._gone, self._come = self._changed_rows()
         self.lost: list[Asked] = []
         self.moved: list[Asked] = []
         self.unproved: list[Asked] = []
@@ -106,7 +107,7 @@ class Answers:
         """Where answers may differ. Once a column is dropped, many old groups face one new one."""
         old_keys = self._pairing.old.keys(self._shared)
         new_keys = self._pairing.new.keys(self._shared)
-        suspect = self._suspect_keys(old_keys, new_keys)
+        suspect = {old_keys[n] for n in self._gone} | {new_keys[n] for n in self._come}
         old_rows, new_rows = (
             row_set((n for n, key in enumerate(keys) if key in suspect), len(keys))
             for keys in (old_keys, new_keys)
@@ -122,12 +123,13 @@ class Answers:
                 rows &= subtable.select({name: complete[name] for name in self._implied})[0]
             yield alike, Group(subtable, rows)
 
-    def _suspect_keys(self, old_keys: Sequence[Key], new_keys: Sequence[Key]) -> set[Key]:
+    def _changed_rows(self) -> tuple[set[int], set[int]]:
+        """Only a call that one of these old or new rows fits can fare differently."""
         pairing, old, new = self._pairing, self._old.table, self._new.table
         if list(old.columns.values()) != list(new.columns.values()) or (
             self._names != request_columns(new)
         ):
-            return set(old_keys)
+            return set(range(len(old))), set()
         fields = ["guard", "min_driver", "shared_kib"]
         before, after = pairing.old.keys(fields), pairing.new.keys(fields)
         changed = [
@@ -137,9 +139,12 @@ class Answers:
             or partner in pairing.new.without_binary
             or (old.call and not self._launch_alike(number, partner))
         ]
-        gone = [*pairing.removed, *pairing.successors, *changed]
-        come = [*pairing.added, *pairing.successors.values()]
-        return {old_keys[n] for n in gone} | {new_keys[n] for n in come}
+        come = {
+            *pairing.added,
+            *pairing.successors.values(),
+            *map(pairing.partners.__getitem__, changed),
+        }
+        return {*pairing.removed, *pairing.successors, *changed}, come
 
     def _launch_alike(self, old: int, new: int) -> bool:
         before, after = self._before, self._after
@@ -149,12 +154,23 @@ class Answers:
     def _compare(self, old: Group, new: Group, known: dict[object, _Answer]) -> None:
         calls = self._before.calls(old.number)
         sizes = guarded_sizes(old.guards + new.guards)
+        touched = (
+            t.any_of(
+                *(calls.guard(self._before.guard(n)) for n in old.numbers if n in self._gone),
+                *(calls.guard(self._after.guard(n)) for n in new.numbers if n in self._come),
+            )
+            if sizes
+            else TRUE
+        )
         for archs in self._devices:
             lost: set[int] = set()  # Older drivers would only repeat them.
             for driver in self._drivers:
                 device = Device(archs[0], driver)
                 for served in self._served(old, device, calls):
                     if served.number in self._before.without_binary or served.number in lost:
+                        continue
+                    guard = calls.guard(self._before.guard(served.number))
+                    if solve(t.all_of(touched, guard), served.when) == "none":
                         continue
                     if (key := (device, calls, *served.tuning.items())) not in known:
                         known[key] = self._answer(
@@ -192,17 +208,16 @@ class Answers:
         old = served.number
         met = {demand.holds for demand in self._before.demands(old, device, calls)}
 
-        def example(*conditions: Term) -> Request | str:
+        def example(*conditions: Term) -> Example | str:
             conditions = (*conditions, served.when)
-            if FALSE in conditions or solve(*conditions) == "none":
-                return "none"
+            if (found := solve(*conditions)) == "none" or found == {}:
+                return found
             used = {name for one in conditions for name in one.variables}
             worked = t.all_of(*(one for one in met if not used.isdisjoint(one.variables)))
-            found = solve(*conditions, calls.assumed_by(*conditions, worked), worked)
-            if isinstance(found, str):
-                return found
-            shown = sizes | conditions[0].variables.intersection(self._old.table.sizes)
-            return {**served.tuning, **calls.sizes_at(found, shown)}
+            return solve(*conditions, calls.assumed_by(*conditions, worked), worked)
+
+        def request(found: Example, more: Iterable[str] = ()) -> Request:
+            return {**served.tuning, **calls.sizes_at(found, sizes.union(more))}
 
         risks: list[tuple[tuple[Term, ...], str, bool]] = []
         risks += [((t.not_(answer.served),), "", True)] if not self._is_excused(old, device) else []
@@ -215,18 +230,21 @@ class Answers:
         for conditions, why, is_exact in risks:
             found = example(*conditions)
             if is_exact and not isinstance(found, str):
-                yield self.lost, Asked(device, found, old, why=why)
+                used = conditions[0].variables.intersection(self._old.table.sizes if why else ())
+                yield self.lost, Asked(device, request(found, used), old, why=why)
                 break
             unproved += [Asked(device, served.tuning, old, why=why)] * (found != "none")
         else:
             yield from ((self.unproved, asked) for asked in unproved[:1])
-        partner = self._pairing.partners.get(old)
-        stays = answer.chosen.get(-1 if partner is None else partner, FALSE)
-        for number, when in answer.chosen.items() if device.driver is None else ():
-            if not isinstance(found := example(when, t.not_(stays)), str):
-                yield self.moved, Asked(device, found, old, number)
-                if when is TRUE:
-                    break
+        others = dict(answer.chosen) if device.driver is None else {}
+        seen = others.pop(self._pairing.partners.get(old, -1), FALSE)
+        while others and not isinstance(
+            found := example(t.all_of(t.not_(seen), answer.served)), str
+        ):
+            values = values_at(found, others.values())
+            number = next(number for number, when in others.items() if values[when])
+            yield self.moved, Asked(device, request(found), old, number)
+            seen = t.any_of(seen, others.pop(number))
 
     def _is_excused(self, old: int, device: Device) -> bool:
         new = self._excused.get(old)

@@ -15,6 +15,7 @@ from kernel_meta.analysis.requests import chooses_tuning, guarded_sizes
 from kernel_meta.analysis.subtables import Group
 from kernel_meta.columns import Value
 from kernel_meta.errors import InputError, KernelNotFound, RequestError
+from kernel_meta.expression import text_of
 from kernel_meta.resolve.resolver import Resolver
 
 __all__ = ["Check", "Outcome", "Requirement", "read_requirements", "run_check", "selected_rows"]
@@ -43,7 +44,7 @@ class Outcome:
         """The library of an imported table names the tuning values, so no call of its ties."""
         return verdict is not Verdict.UNRANKED or chooses_tuning(self.resolver.table)
 
-    def example(self, verdict: Verdict, cell: Mapping[str, Value]) -> tuple[dict[str, int], str]:
+    def example(self, verdict: Verdict, cell: Mapping[str, Value]) -> tuple[dict[str, Value], str]:
         """Gives sizes that a cell leaves out and that earn it the verdict, and the reason."""
         alone = self.requirement._replace(axes={n: [v] for n, v in cell.items()}, exclusions=())
         walk = Walk(alone, bind_axes(alone, self.resolver), self._subject)
@@ -51,13 +52,18 @@ class Outcome:
             return {}, ""
         risk, example = walk.judge.examples[verdict]
         names = risk.conditions[0].variables & example.keys()
-        sizes = {name: example[name] for name in sorted(names)}
+        sizes: dict[str, Value] = {name: example[name] for name in sorted(names)}
         if verdict is not Verdict.NOT_PROVED and not risk.why:
             columns = {name: cell[name] for name in cell if name in self.resolver.columns}
             guarded = guarded_sizes(
                 Group(self._subject.whole, self.resolver.select(columns)[0]).guards
             )
             sizes |= risk.calls.sizes_at(example, guarded - cell.keys())
+            for name, code in risk.calls.sizes_at(example, walk.judge.derived).items():
+                column = self.resolver.table.columns[name]
+                sizes[name] = column.coerce(
+                    text_of(code) if column.type in ("str", "dtype") else code
+                )
         return sizes, risk.why
 
     def boxes(self, verdict: Verdict) -> Iterator[Box]:

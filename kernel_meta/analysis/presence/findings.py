@@ -93,7 +93,7 @@ def _explain(outcome: Outcome, verdict: Verdict, box: Box) -> list[str]:
         return [f"no proof and no counterexample for {why or 'the guards'}; {advice}"]
     if verdict is Verdict.REFUSED:
         return [f"{why}, but {format_values(sizes)}" if sizes else why]
-    cell |= {name: size for name, size in sizes.items() if name in table.sizes}
+    cell |= {name: size for name, size in sizes.items() if name in (*table.sizes, *table.columns)}
     return [f"such as {format_values(sizes)}"] * bool(sizes) + _entries(outcome, verdict, cell)
 
 

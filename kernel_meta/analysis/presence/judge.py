@@ -34,7 +34,7 @@ class Risk(NamedTuple):
 
 class Judge:
     def __init__(self, trees: Trees, prover: Prover, derived: frozenset[str]) -> None:
-        self._trees, self._prover, self._derived = trees, prover, derived
+        self._trees, self._prover, self.derived = trees, prover, derived
         sizes = [axis for axis in trees.axes if axis.role == "size"]
         self.depth = len(trees.axes) - len(sizes)
         self._values = {axis.name: [int(values[0]) for values in axis.classes] for axis in sizes}
@@ -62,7 +62,7 @@ class Judge:
     def _risks(self, group: Group, device: Device, must_settle: bool) -> Iterator[Risk]:
         """They come in the order in which a live call would meet them."""
         prover = self._prover
-        calls = prover.calls(group.number, self._derived, tuple(self._listed.items()))
+        calls = prover.calls(group.number, self.derived, tuple(self._listed.items()))
 
         def risk(verdict: Verdict, *conditions: Term, why: str = "") -> Risk:
             return Risk(verdict, (*conditions, calls.assumed_by(*conditions)), calls, why)
@@ -72,7 +72,7 @@ class Judge:
         for demand in calls.demands:
             conditions = demand.broken, calls.assumed_by(demand.broken, with_demands=False)
             yield Risk(Verdict.REFUSED, conditions, calls, f"the call needs {demand.text}")
-        choice = prover.choose(group, device, calls, self._derived)
+        choice = prover.choose(group, device, calls, self.derived)
         yield risk(Verdict.MISSING, t.not_(choice.fits))
         for tier, ties in choice.ties:
             # A call has no further column to give, and none tells overlapping guards apart.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from kernel_meta import expression
 from kernel_meta.analysis.proof import terms as t
 from kernel_meta.analysis.proof.arithmetic import MAX_SIZE, Value, translate
-from kernel_meta.analysis.proof.solver import Example, usual_value
+from kernel_meta.analysis.proof.solver import Example, values_at
 from kernel_meta.analysis.proof.terms import FALSE, TRUE, Span, Term
 from kernel_meta.dtypes import ITEM_BYTES
 from kernel_meta.launch.call import Signature, dimension_name, folded_axes, is_tensor
@@ -111,8 +111,7 @@ class Calls:
 
     def sizes_at(self, example: Example, names: Iterable[str]) -> dict[str, int]:
         asked = {name: self.named(name).term for name in sorted(names)}
-        ordered = t.in_order(asked.values())
-        values = t.evaluate(ordered, lambda v: example.get(v.data, usual_value(v.span)))
+        values = values_at(example, asked.values())
         return {name: values[term] for name, term in asked.items()}
 
     def shape(self, tensor: Json) -> list[Value]:

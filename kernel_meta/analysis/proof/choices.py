@@ -68,6 +68,9 @@ class Prover:
         given = (name for name in self._in_call if name not in derived)
         return self._calls(tuple((n, self.table.fields[n].at(number)) for n in given), listed)
 
+    def guard(self, number: int) -> str:
+        return str(self.table.fields["guard"].at(number))
+
     def likeness(self, number: int) -> object:
         """Entries with equal likeness differ only in columns that neither rank nor launch uses."""
         return self._likeness[number]
@@ -81,7 +84,7 @@ class Prover:
             fits = {}
             for place in row_numbers(tier):
                 number = subtable.numbers[place]
-                fits[place] = calls.guard(fields["guard"].at(number))
+                fits[place] = calls.guard(self.guard(number))
                 for name in derived:
                     term, defined = calls.named(name)
                     value = t.constant(expression.as_integer(fields[name].at(number)))

@@ -100,15 +100,31 @@ class Launch:
         elif kind in REAL_BYTES:
             yield Demand(f"{written} to be worked out", self._real(real_tree(written)).defined)
         elif kind == "tensor_map":
-            for size in field["box"]:
-                yield from self._between(f"the box of {written}", size, 1, _MAX_BOX)
-            layouts = [*field.get("shape", []), 0, *field.get("strides", []), 0]
-            layouts += [field.get("itemsize", 0), field.get("swizzle", 0), field["box"][-1]]
-            yield self._unknown(f"a layout that suits the tensor map of {written}", layouts)
+            yield from self._of_tensor_map(written, field)
         elif written != "null" and (field.get("offset") or self._asks_alignment(field)):
-            sizes = [w["bytes"] for w in self._launch.get("workspaces", []) if w["name"] == written]
-            address = [field.get("offset", 0), field.get("align", 1), *sizes]
+            address = [field.get("offset", 0), field.get("align", 1), *self._bytes_of(written)]
             yield self._unknown(f"an address that suits the pointer into {written}", address)
+
+    def _of_tensor_map(self, source: str, field: Json) -> Iterator[Demand]:
+        for size in field["box"]:
+            yield from self._between(f"the box of {source}", size, 1, _MAX_BOX)
+        itemsize, swizzle = field.get("itemsize", f"{source}.itemsize"), field.get("swizzle", 0)
+        row = t.multiply(self._value(field["box"][-1]).term, self._value(itemsize).term)
+        span = self._value(swizzle).term
+        fits = t.any_of(t.equal(span, FALSE), t.at_most(row, span))
+        text = f"rows in the box of {source} that are a multiple of 16 bytes, within its swizzle"
+        yield Demand(text, t.all_of(t.equal(t.modulo(row, t.constant(16)), FALSE), fits))
+        tensor = self._calls.tensors.get(source, {})
+        # Such a tensor has passed the same tests of its address and strides as an argument.
+        is_suited = tensor.get("strided") is True and tensor.get("align", 1) >= 16
+        if "shape" in field or not is_suited:
+            view = [*field.get("shape", []), 0, *field.get("strides", []), 0, itemsize]
+            yield self._unknown(
+                f"a layout that suits the tensor map of {source}", view + self._bytes_of(source)
+            )
+
+    def _bytes_of(self, memory: str) -> list[Any]:
+        return [one["bytes"] for one in self._launch.get("workspaces", []) if one["name"] == memory]
 
     def _asks_alignment(self, pointer: Json) -> bool:
         """Workspaces have the largest alignment that a pointer may ask for."""

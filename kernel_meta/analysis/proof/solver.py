@@ -12,7 +12,7 @@ import heapq
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal
 
 from kernel_meta import limits
@@ -49,7 +49,14 @@ def solve(*conditions: Term, box: Mapping[str, Span] | None = None) -> Answer:
     return answer
 
 
-def usual_value(values: Span) -> int:
+def values_at(example: Example, asked: Iterable[Term]) -> dict[Term, int]:
+    """A variable that the example leaves open takes its usual value."""
+    return terms.evaluate(
+        terms.in_order(asked), lambda v: example.get(v.data, _usual_value(v.span))
+    )
+
+
+def _usual_value(values: Span) -> int:
     """Examples read best with small sizes that are not 0."""
     first, last, step = values
     return min(first if first >= 1 else 1 + (first - 1) % (step or 1), last)
@@ -83,7 +90,7 @@ class _Search:
                 spans = self._narrowed(spans, choices)
             except _Refuted:
                 continue
-            values = terms.evaluate(self._terms, lambda v: usual_value(spans[v]))  # noqa: B023
+            values = terms.evaluate(self._terms, lambda v: _usual_value(spans[v]))  # noqa: B023
             self._steps -= len(values) // 4
             if values[self._goal]:
                 return {variable.data: values[variable] for variable in self._variables}
