@@ -10,12 +10,12 @@ import math
 import time
 from collections.abc import Iterable, Set
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from artifact_loader.store.blocks import pack_frame, read_frame, read_members
 from artifact_loader.store.layout import BLOCKS, block_name, digests_in, index_name
 from artifact_loader.store.objects import Wanted, read_object
-from artifact_loader.transports.base import Missing, Readable, Store, StoreFailure
+from artifact_loader.transports.base import Missing, Store, StoreFailure
 from kernel_meta import limits
 from kernel_meta.caching import cached_property
 from kernel_meta.errors import InputError, IntegrityError
@@ -23,6 +23,8 @@ from kernel_meta.names import parse_digest
 from kernel_meta.table import Table
 
 MAX_BLOCKS_FOR_A_BLOB = 8
+# Most processes look up a few blobs, and a map of all costs about as much as this many scans.
+_SCANS = 32
 
 
 class Block(NamedTuple):
@@ -42,12 +44,19 @@ class BlockRef(NamedTuple):
 
 
 class Index:
-    def __init__(self, family: str, blocks: Iterable[BlockRef] = ()) -> None:
+    def __init__(self, family: str, blocks: Iterable[BlockRef] = (), packed: bytes = b"") -> None:
         self.family = family
         self.blocks = tuple(blocks)
+        self._packed = packed
+        self._lookups = 0
 
     def blocks_for(self, blob_number: int) -> list[BlockRef]:
         """The best comes first. There are several once differently packed stores have merged."""
+        self._lookups += 1
+        if self._lookups <= _SCANS:
+            return [block for block in self.blocks if blob_number in block.blobs][
+                :MAX_BLOCKS_FOR_A_BLOB
+            ]
         return self._by_blob.get(blob_number, [])[:MAX_BLOCKS_FOR_A_BLOB]
 
     def blocks_with(self, blobs: Set[str], table: Table) -> list[Block]:
@@ -70,12 +79,14 @@ class Index:
 
     def merged_over(self, *older: Index | None) -> Index:
         """Keeps what the older ones know, since their blocks may be the local ones."""
+        if not any(older):
+            return self
         blocks = (block for index in (self, *older) if index for block in index.blocks)
         return Index(self.family, dict.fromkeys(blocks))
 
     def encode(self) -> bytes:
         document = {"family": self.family, "blocks": self.blocks}
-        return pack_frame(json.dumps(document, separators=(",", ":")).encode())
+        return self._packed or pack_frame(json.dumps(document, separators=(",", ":")).encode())
 
     @cached_property
     def _by_blob(self) -> dict[int, list[BlockRef]]:
@@ -144,10 +155,12 @@ def wanted_index(pin: str) -> Wanted[Index]:
     return Wanted(index_name(pin), limits.INDEX_BYTES, read_index)
 
 
-def read_index(source: Readable) -> Index:
+def read_index(source: BinaryIO) -> Index:
     try:
         document = json.loads(read_frame(source, limits.INDEX_BYTES))
-        return Index(str(document["family"]), [_block(*block) for block in document["blocks"]])
+        blocks = [_block(*block) for block in document["blocks"]]
+        source.seek(0)
+        return Index(str(document["family"]), blocks, source.read())
     except (LookupError, TypeError, ValueError, RecursionError, InputError):
         raise IntegrityError("corrupt: it is not an index") from None
 
