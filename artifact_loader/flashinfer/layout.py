@@ -80,8 +80,9 @@ class Mirror:
 
     def read(self, url_path: str) -> bytes | None:
         """Returns None if no store has the file, and raises if one failed or has it damaged."""
-        if not self._layout.files(url_path):
-            self._open_tables(url_path)
+        for remote in (False, True):
+            if not self._layout.files(url_path):
+                self._open_tables(url_path, remote)
         answers: list[Answer] = []
         for remote in (False, True):
             for table, blob in self._layout.files(url_path):
@@ -108,12 +109,14 @@ class Mirror:
                 self._listed_until = time.monotonic() + _LISTING_SECONDS
         return self._listed.listing(url_path)
 
-    def _open_tables(self, url_path: str) -> None:
+    def _open_tables(self, url_path: str, remote: bool) -> None:
         """A table that cannot be had is an error only for the paths that no other one knows."""
         failure = None
         with self._opening:
             families = dict(self._families)
             for family in list(self._unopened):
+                if not (remote or family.fetcher.local_table(family.name, family.pin)):
+                    continue
                 try:
                     families |= {family.table: family} if is_flashinfer(family.table) else {}
                 except (StoreUnavailable, IntegrityError) as error:

@@ -61,6 +61,9 @@ class Fetcher:
             return pinned
         raise self._failure(f"the table of {family}", answers, family)
 
+    def local_table(self, family: str, pin: str) -> Pinned | None:
+        return self._table(family, pin, [], remote=False)
+
     def blob(self, pinned: Pinned, sha256: str) -> bytes:
         answers: list[Answer] = []
         if (data := self._blob(pinned, sha256, answers, remote=True)) is not None:
@@ -80,9 +83,10 @@ class Fetcher:
     def find_local(self, pins: Mapping[str, str], sha256: str) -> bytes | None:
         """Returns a blob of any of these families, if that takes no remote store."""
         for family, pin in self._open_first(pins):
-            pinned = self._table(family, pin, [], remote=False)
-            is_listed = pinned and pinned.table.blob_number(sha256) is not None
-            if pinned and is_listed and (data := self._blob(pinned, sha256, [], False)) is not None:
+            pinned = self.local_table(family, pin)
+            if pinned is None or pinned.table.blob_number(sha256) is None:
+                continue
+            if (data := self._blob(pinned, sha256, [], remote=False)) is not None:
                 return data
         return None
 

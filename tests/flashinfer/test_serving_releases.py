@@ -75,3 +75,12 @@ def test_a_listing_is_not_cut_short_by_an_upstream_that_fails(published):
     ):
         server.fail("indexes", faults.status(401))
         assert requests.get(f"{url}/{FMHA}/").status_code == 502
+
+
+def test_a_local_release_waits_for_no_other_ones_table(published, upgrade, tmp_path):
+    with faults.serve(tmp_path / "next-store") as server:
+        manifest = tmp_path / "next.toml"
+        manifest.write_text(manifest.read_text().replace("next-store", server.url))
+        with service("-m", manifest, "-m", published.manifest) as url:
+            assert requests.get(f"{url}/{FMHA}/checksums.txt").status_code == 200
+    assert server.requests == []

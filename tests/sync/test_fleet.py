@@ -76,3 +76,13 @@ def test_one_service_serves_them_all(monkeypatch):
     with service(*ALL) as url:
         monkeypatch.setenv("ARTIFACT_LOADER_STORES", url)
         assert all_read_right(entries("newer.toml") + entries("other.toml"))
+
+
+def test_one_bundle_stands_for_them_all(sync, air_gap):
+    sync("export", *ALL, "all.zip")
+    air_gap()
+    assert sync("verify", "-m", "all.zip", "--json").data["intact"] == BLOBS
+    assert len(sync("status", "-m", "all.zip", "--json").data["families"]) == 4
+    assert sync("pull", "-m", "all.zip", "--json").data["blobs"] == BLOBS
+    assert sync("gc", "-m", "all.zip", "--json").data["removed_files"] == 0
+    sync("verify", "-m", "all.zip", "--cache")
