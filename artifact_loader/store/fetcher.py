@@ -21,8 +21,6 @@ from kernel_meta.errors import (
 from kernel_meta.table import Table
 
 if TYPE_CHECKING:
-    from artifact_loader.store.index import Index
-    from artifact_loader.store.objects import Wanted
     from artifact_loader.store.search import Search
 
 
@@ -47,13 +45,6 @@ class Fetcher:
         from artifact_loader.store.search import Search
 
         return Search(self._stores, self._settings)
-
-    @property
-    def downloads(self) -> Fetcher:
-        return self
-
-    def get(self, wanted: Wanted[Index], answers: list[Answer]) -> Index | None:
-        return self.search.read(wanted, self.search.local + self.search.remote, answers)
 
     def table(self, family: str, pin: str) -> Pinned:
         answers: list[Answer] = []

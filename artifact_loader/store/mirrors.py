@@ -40,10 +40,6 @@ class _Outage(NamedTuple):
     skip_until: float
 
 
-class Exhausted(Exception):
-    """Unused."""
-
-
 def trace(message: str, *values: object) -> None:
     """Logs for debugging. Nobody can be listening unless `logging` is loaded, which is slow."""
     if "logging" in sys.modules:
