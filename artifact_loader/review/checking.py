@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from artifact_loader.family import Family
+from artifact_loader.libraries import compare_installed
 from artifact_loader.registry import Registry
 from artifact_loader.transports.base import Store
 from kernel_meta.analysis.presence import Requirement, run_check
@@ -12,6 +13,7 @@ from kernel_meta.analysis.presence.findings import (
     MAX_LISTED,
     Finding,
     Item,
+    Level,
     all_findings,
     entry_item,
 )
@@ -29,18 +31,33 @@ def check_registry(
     requirements: Sequence[Requirement],
     stores: Sequence[Store] = (),
     strict: bool = False,
+    recorded: Sequence[Family] = (),
 ) -> Result:
-    """With `stores`, they must hold the binary of each entry that fits a required cell."""
+    """With `stores`, they must hold the binary of each entry that fits a required cell.
+
+    All of a `recorded` family is required, and it must match the library that is installed.
+    """
     check = run_check(requirements, lambda name: registry[name].resolver)
-    findings, proved = all_findings(check), 0
-    for name, rows in check.selected_rows().items() if stores else ():
+    findings, proved = [*all_findings(check), *_mismatches(recorded)], 0
+    whole = {family.name: list(range(len(family))) for family in recorded}
+    for name, rows in (check.selected_rows() | whole).items() if stores else ():
         if rows and not registry[name].table.has_binaries:
             summary = "it was imported without binaries, so no store can hold them"
             findings.append(Finding("error", "no_binary", name, summary, len(rows), ()))
-        count, faults = prove(registry[name], rows, stores)
+        count, faults = prove(registry[name], rows, stores, name in whole)
         proved += count
         findings += faults
     return Result(check, findings, strict, proved if stores else None)
+
+
+def _mismatches(recorded: Sequence[Family]) -> Iterator[Finding]:
+    found: dict[tuple[str, bool], list[Item]] = {}
+    for family, text, is_certain in compare_installed(recorded):
+        found.setdefault((family, is_certain), []).append(Item(text, {"text": text}))
+    for (family, is_certain), items in found.items():
+        summary = f"{counted(len(items), 'difference')} from the library that is installed"
+        level: Level = "error" if is_certain else "warning"
+        yield Finding(level, "not_installed_as_recorded", family, summary, len(items), items)
 
 
 def prove(

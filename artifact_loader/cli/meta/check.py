@@ -26,19 +26,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from artifact_loader.files import begins_with, check_output, writing_output
+    from artifact_loader.libraries import recorded
     from artifact_loader.registry import Registry
     from artifact_loader.review.checking import check_registry, stores_to_prove, with_stores
+    from artifact_loader_startup import LIBRARIES
     from kernel_meta.analysis.presence import formats
 
     junit = "a JUnit report", begins_with(rb'<\?xml.*<testsuite name="kernel presence"')
     if args.junit:
         check_output(args.junit, *junit)
     requirements = chosen_requirements(args)
-    if not requirements:
-        raise UsageError(f"name a requirements file, since there is none beside {args.manifest}")
     registry = Registry(args.manifest)
     stores = stores_to_prove(registry, args.store) if args.store or args.deep else []
-    result = check_registry(with_stores(registry, args.store), requirements, stores, args.strict)
+    registry = with_stores(registry, args.store)
+    families = [one for name in LIBRARIES for one in recorded(name, list(registry.values()))]
+    if not (requirements or families):
+        raise UsageError(f"name a requirements file, since there is none beside {args.manifest}")
+    result = check_registry(registry, requirements, stores, args.strict, families)
     if args.junit:
         with writing_output(args.junit, *junit) as file:
             file.write(formats.as_junit(result))

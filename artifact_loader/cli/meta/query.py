@@ -27,6 +27,7 @@ from kernel_meta.userfiles import as_list
 
 _MAX_SHOWN = 40
 _MAX_VALUES = 12
+_WIDE = 240
 _MAX_PROVENANCE_CHARS = 1000
 _HASH = r"(?:sha256[:=])?([0-9a-f]{8,64})"
 
@@ -65,6 +66,7 @@ def run(args: argparse.Namespace) -> int:
         from kernel_meta.resolve.misses import not_found
 
         raise not_found(family.resolver, arch, request)
+    entries.sort(key=lambda entry: (entry.arch, *entry.values.values()))
     if args.json:
         print_json({**_origin(family), "entries": list(map(_as_json, entries))})
     else:
@@ -175,8 +177,16 @@ def _show_entries(family: Family, entries: Sequence[Entry], limit: int) -> None:
     ]
     lines = [list(map(one_line, line)) for line in lines]
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    if sum(widths) > _WIDE and any(" " in cell for line in lines for cell in line):
+        # Phrases run together in a table that wraps, so each value gets a line.
+        for *cells, symbol in lines[1:]:
+            told = (
+                f"  {name}: {cell}" for name, cell in zip(lines[0], cells, strict=False) if cell
+            )
+            print(symbol, *told, sep="\n")
+    else:
+        for line in lines:
+            print("  ".join(map(str.ljust, line, widths)).rstrip())
     if len(entries) <= limit:
         print(counted(len(entries), "entry"))
         return
@@ -195,9 +205,10 @@ def _values_among(family: Family, entries: Sequence[Entry]) -> dict[str, list[Va
 
 def _show_values(columns: Mapping[str, Sequence[Value]]) -> None:
     for name, values in columns.items():
-        if values:
-            more = ["..."] * (len(values) > _MAX_VALUES)
-            _print(" ".join([f"  {name}:", *map(format_value, values[:_MAX_VALUES]), *more]))
+        words = [*map(format_value, values[:_MAX_VALUES]), *["..."] * (len(values) > _MAX_VALUES)]
+        if any(words):
+            gap = " | " if any(" " in word or not word for word in words) else " "
+            _print(f"  {name}: {gap.join(words)}")
 
 
 def _as_json(entry: Entry) -> dict[str, Any]:
