@@ -99,7 +99,7 @@ def test_parameters_break_only_a_host_that_lays_them_out_itself():
     for step in ("[272] -> [320]", "96 -> 128", "128 -> 256"):
         assert step in formats.as_text([family])
     old, new = (
-        table([rows[0]._replace(launch={"kernels": [{"grid": [grid]}]})], call=CALL)
+        table([rows[0]._replace(launch={"kernels": [{"grid": [grid], "params": []}]})], call=CALL)
         for rows, grid in ((old, "q_len"), (new, "2 * q_len"))
     )
     assert not diff(old, new).breaking

@@ -42,7 +42,7 @@ class Judge:
         self._free = Calls(None, {}, self._listed)
         self._retries = _MAX_RETRIES
         self._known: dict[object, Tree] = {}
-        self._decide = functools.cache(self._over_sizes)
+        self._decide = functools.cache(self._tree)
         self.examples: dict[Verdict, tuple[Risk, Example]] = {}
 
     def required(self, group: Group, device: Device, exclusions: int, must_settle: bool) -> Tree:
@@ -52,12 +52,12 @@ class Judge:
             risks = (
                 r for r in self._risks(group, device, must_settle) if FALSE not in r.conditions
             )
-            self._known[key] = self._decide(self.depth, exclusions, tuple(dict.fromkeys(risks)))
+            self._known[key] = self._decide(exclusions, tuple(dict.fromkeys(risks)))
         return self._known[key]
 
     def forbidden(self, guards: Sequence[str], exclusions: int) -> Tree:
         fits = t.any_of(*map(self._free.guard, guards))
-        return self._decide(self.depth, exclusions, (Risk(Verdict.FORBIDDEN, (fits,), self._free),))
+        return self._decide(exclusions, (Risk(Verdict.FORBIDDEN, (fits,), self._free),))
 
     def _risks(self, group: Group, device: Device, must_settle: bool) -> Iterator[Risk]:
         """They come in the order in which a live call would meet them."""
@@ -90,30 +90,35 @@ class Judge:
                     why = f"the launch needs {demand.text}"
                     yield risk(Verdict.REFUSED, demand.broken, chosen, why=why)
 
+    def _tree(self, exclusions: int, risks: Sequence[Risk]) -> Tree:
+        tree = self._over_sizes(self.depth, exclusions, risks, self._listed)
+        assert tree is not None  # A single cell always gets a verdict.
+        return tree
+
     def _over_sizes(
-        self, depth: int, exclusions: int, risks: Sequence[Risk], box: Spans | None = None
-    ) -> Tree:
-        """Halves the values of an axis until all the cells of a half have one verdict."""
-        trees, box = self._trees, box or self._listed
+        self, depth: int, exclusions: int, risks: Sequence[Risk], box: Spans
+    ) -> Tree | None:
+        """Gives None unless one tree is right for all the values of earlier axes in the box."""
+        trees = self._trees
         verdict, risks = self._verdict(risks, box)
-        if verdict:
-            return trees.uniform(depth, exclusions, verdict)
+        if verdict or depth == len(trees.axes):
+            return verdict and trees.uniform(depth, exclusions, verdict)
         axis, children = trees.axes[depth], list[Tree]()
         values = self._values[axis.name]
-
-        def fill(start: int, end: int, risks: Sequence[Risk]) -> None:
+        waiting = [(0, len(values))]
+        while waiting:
+            start, end = waiting.pop()
             narrowed = {**box, axis.name: t.hull(values[start:end])}
-            verdict, risks = self._verdict(risks, narrowed)
             masks = [exclusions & mask for mask in axis.exclusions[start:end]]
-            if verdict:
-                children.extend(trees.uniform(depth + 1, mask, verdict) for mask in masks)
-            elif end - start == 1:
-                children.append(self._over_sizes(depth + 1, masks[0], risks, narrowed))
+            below = {
+                mask: self._over_sizes(depth + 1, mask, risks, narrowed) for mask in set(masks)
+            }
+            if None not in below.values():
+                children += filter(None, map(below.get, masks))
+            elif end - start > 1:
+                waiting += [((start + end) // 2, end), (start, (start + end) // 2)]
             else:
-                fill(start, (start + end) // 2, risks)
-                fill((start + end) // 2, end, risks)
-
-        fill(0, len(values), risks)
+                return None
         return trees.join(depth, tuple(children))
 
     def _verdict(self, risks: Sequence[Risk], box: Spans) -> tuple[Verdict | None, Sequence[Risk]]:

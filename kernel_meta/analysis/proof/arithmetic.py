@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import NamedTuple
@@ -64,12 +65,40 @@ def translate(
     if node.operator in _KNOWN:
         term = _KNOWN[node.operator](left, right)
         defined = t.truth(right) if node.operator in _DIVISIONS else TRUE
-        if _may_overflow(term, term.variables.intersection(listed)):
-            defined = t.all_of(defined, t.within(term, *t.INT64[:2]))
+    elif (exact := _by_bits(node.operator, left, right)) is not None:
+        term, defined = exact, TRUE
     else:
         result, succeeds = _by_evaluation(node.operator)
         term, defined = t.apply(result, left, right), t.truth(t.apply(succeeds, left, right))
+    if _may_overflow(term, term.variables.intersection(listed)):
+        defined = t.all_of(defined, t.within(term, *t.INT64[:2]))
     return Value(term, t.all_of(left_defined, right_defined, defined))
+
+
+def _by_bits(operator: str, left: Term, right: Term) -> Term | None:
+    """Writes an operation on bits as arithmetic, where a constant operand allows it."""
+    if operator == "next_power_of_2":
+        power = t.constant(1 << 63)
+        for bound in (t.constant(1 << bit) for bit in reversed(range(63))):
+            power = t.when(t.at_most(left, bound), bound, power)
+        return power
+    if operator in ("&", "|", "^") and right.variables:
+        left, right = right, left
+    if right.variables:
+        return None
+    number = right.span[0]
+    if operator in ("<<", ">>") and 0 <= number < 64:
+        return (t.multiply if operator == "<<" else t.divide)(left, t.constant(1 << number))
+    if operator not in ("&", "|", "^"):
+        return None
+    masked = t.FALSE
+    for ones in re.finditer("1+", f"{max(number, ~number):b}"[::-1]):
+        low, high = (t.modulo(left, t.constant(1 << bit)) for bit in ones.span())
+        masked = t.add(masked, t.add(high, low, -1))
+    both = masked if number >= 0 else t.add(left, masked, -1)
+    return (
+        both if operator == "&" else t.add(t.add(left, right), both, -1 if operator == "|" else -2)
+    )
 
 
 @functools.cache
@@ -87,7 +116,7 @@ def _by_evaluation(operator: str) -> tuple[Callable[[int, int], int], Callable[[
 @functools.lru_cache(maxsize=1 << 14)
 def _may_overflow(term: Term, listed: frozenset[str]) -> bool:
     """A product of sizes is largest where one of them is MAX_SIZE and the others are 1."""
-    if max(map(abs, term.span[:2])) <= t.INT64[1]:
+    if t.INT64[0] <= term.span[0] and term.span[1] <= t.INT64[1]:
         return False
     ordered = t.in_order([term])
     choices: list[Collection[str]] = [

@@ -14,9 +14,8 @@ from kernel_meta.analysis.proof.arithmetic import MAX_SIZE, Value, translate
 from kernel_meta.analysis.proof.solver import Example, values_at
 from kernel_meta.analysis.proof.terms import FALSE, TRUE, Span, Term
 from kernel_meta.dtypes import ITEM_BYTES
-from kernel_meta.launch.call import Signature, dimension_name, folded_axes, is_tensor
-from kernel_meta.launch.scope import integer_tree
-from kernel_meta.model import Json
+from kernel_meta.launch.call import Scalar, Signature, Tensor, dimension_name
+from kernel_meta.launch.scope import Check, Written, integer_tree
 
 _MAX_RANK = 16
 _USUAL_ELEMENTS = 1 << 30
@@ -57,9 +56,8 @@ class Calls:
     ) -> None:
         self.signature, self.columns, self.listed = signature, columns, listed
         self._contiguous = contiguous
-        arguments = signature.json["args"] if signature else []
-        self.tensors = {one["name"]: one for one in arguments if is_tensor(one)}
-        self._scalars = {one["name"]: one for one in arguments if not is_tensor(one)}
+        self.tensors = {one.name: one for one in signature.tensors} if signature else {}
+        self._scalars = {one.name: one for one in signature.scalars} if signature else {}
         self._sizes: set[str] = set()
         self.named = functools.cache(self._named)
         self.guard = functools.cache(self._guard)
@@ -73,7 +71,7 @@ class Calls:
         if signature:
             self._read_signature(signature)
 
-    def value(self, written: int | str) -> Value:
+    def value(self, written: Written) -> Value:
         return translate(integer_tree(written), self.named, self.listed)
 
     def free_in(self, term: Term) -> frozenset[str]:
@@ -114,8 +112,8 @@ class Calls:
         values = values_at(example, asked.values())
         return {name: values[term] for name, term in asked.items()}
 
-    def shape(self, tensor: Json) -> list[Value]:
-        return [self.value(dimension_name(size) or size) for size in tensor["shape"]]
+    def shape(self, tensor: Tensor) -> list[Value]:
+        return [self.value(dimension_name(size) or size) for size in tensor.shape]
 
     def _guard(self, text: str) -> Term:
         return self.value(text).holds if text else TRUE
@@ -137,16 +135,16 @@ class Calls:
             term = self.named(name).term
             self.demands.append(Demand(f"{least} <= {name} <= {most}", t.within(term, least, most)))
         for tensor in self.tensors.values():
-            present = self.named(tensor["name"])
+            present = self.named(tensor.name)
             sizes = [t.all_of(s.defined, t.at_most(FALSE, s.term)) for s in self.shape(tensor)]
             valid = t.all_of(present.defined, t.any_of(t.not_(present.term), t.all_of(*sizes)))
-            if tensor.get("output"):
-                self.demands.append(Demand(f"a shape for {tensor['name']}", valid))
+            if tensor.output:
+                self.demands.append(Demand(f"a shape for {tensor.name}", valid))
             else:
                 self._form.append(valid)
         inputs = {n for link in self._links for n in self.free_in(link)}
-        for check in signature.json.get("checks", []):
-            written = check["that"] if isinstance(check, dict) else check
+        for check in signature.checks:
+            written = check.that if isinstance(check, Check) else check
             parts = t.conjuncts(self.value(written).holds)
             related = inputs.union(*(free for p in parts if len(free := self.free_in(p)) > 1))
             for part in parts:
@@ -156,11 +154,13 @@ class Calls:
                     self._form.append(part)
 
     def _bounds(self, name: str, signature: Signature) -> tuple[int, int]:
-        scalar = self._scalars.get(name, {})
-        if scalar.get("type") == "bool":
-            return scalar.get("min", 0), scalar.get("max", 1)
-        least = 0 if name in signature.dimensions else t.INT64[0]
-        return scalar.get("min", least), scalar.get("max", t.INT64[1])
+        scalar = self._scalars.get(name, Scalar(name))
+        least, most = (0, 1) if scalar.type == "bool" else t.INT64[:2]
+        least = 0 if name in signature.dimensions else least
+        return (
+            least if scalar.min is None else scalar.min,
+            most if scalar.max is None else scalar.max,
+        )
 
     def _named(self, name: str) -> Value:
         signature = self.signature
@@ -177,7 +177,7 @@ class Calls:
             naming = (
                 self.named(owner).term
                 for owner, one in self.tensors.items()
-                if not one.get("output") and name in map(dimension_name, one["shape"])
+                if not one.output and name in map(dimension_name, one.shape)
             )
             return Value(t.when(t.any_of(*naming), self._size(name, 0, MAX_SIZE), FALSE))
         if name not in self._scalars or name in signature.columns:
@@ -206,42 +206,42 @@ class Calls:
         self._sizes.add(name)
         return t.variable(name, (least, most, step)) if least < most else t.constant(least)
 
-    def _fact(self, tensor: Json, fact: str) -> Value:
-        name, rank = tensor["name"], len(tensor["shape"])
+    def _fact(self, tensor: Tensor, fact: str) -> Value:
+        name, rank = tensor.name, len(tensor.shape)
         if not fact:
-            if tensor.get("optional"):
+            if tensor.optional:
                 return Value(t.variable(name, (0, 1, 1)))
-            exists = self.value(tensor.get("when", 1))
+            exists = self.value(tensor.when)
             return exists._replace(term=t.truth(exists.term))
         if fact == "itemsize":
             term = self._itemsize(tensor)
         elif fact == "ndim":
             ranks = (rank - 1, _MAX_RANK, 1)
-            term = t.variable(f"{name}.ndim", ranks) if folded_axes(tensor) else t.constant(rank)
+            term = t.variable(f"{name}.ndim", ranks) if tensor.folded_axes else t.constant(rank)
         else:
             term = self._stride(tensor, int(fact.removeprefix("stride[").removesuffix("]")))
         return Value(t.when(self.named(name).term, term, FALSE))
 
-    def _itemsize(self, tensor: Json) -> Term:
+    def _itemsize(self, tensor: Tensor) -> Term:
         assert self.signature
-        if tensor["dtype"] not in self.signature.columns:
-            return t.constant(ITEM_BYTES[tensor["dtype"]])
-        dtype, size = self.named(tensor["dtype"]).term, TRUE
+        if tensor.dtype not in self.signature.columns:
+            return t.constant(ITEM_BYTES[tensor.dtype])
+        dtype, size = self.named(tensor.dtype).term, TRUE
         for name, count in ITEM_BYTES.items():
             size = t.when(
                 t.equal(dtype, t.constant(expression.Text(name))), t.constant(count), size
             )
         return size
 
-    def _stride(self, tensor: Json, axis: int) -> Term:
-        shape, strided = [size.term for size in self.shape(tensor)], tensor.get("strided", False)
+    def _stride(self, tensor: Tensor, axis: int) -> Term:
+        shape, strided = [size.term for size in self.shape(tensor)], tensor.strided
         if axis == len(shape) - 1 and strided != "any":
             return TRUE
         if self._contiguous or not strided:
             unused = t.any_of(t.equal(shape[axis], TRUE), *(t.equal(size, FALSE) for size in shape))
             return t.when(unused, FALSE, functools.reduce(t.multiply, shape[axis + 1 :], TRUE))
-        name = f"{tensor['name']}.stride[{axis}]"
-        step = max(tensor.get("align", 1) // self._itemsize(tensor).span[1], 1)
+        name = f"{tensor.name}.stride[{axis}]"
+        step = max(tensor.align // self._itemsize(tensor).span[1], 1)
         aligned = self._size(name, 0, MAX_SIZE, step)
         if strided != "any":
             return aligned

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 from kernel_meta import expression
 from kernel_meta.analysis.proof import terms as t
 from kernel_meta.analysis.proof.calls import Calls, Demand, names_in
-from kernel_meta.analysis.proof.launches import Launch
+from kernel_meta.analysis.proof.launches import EntryLaunch
 from kernel_meta.analysis.proof.terms import FALSE, TRUE, Span, Term
 from kernel_meta.analysis.requests import without_binary
 from kernel_meta.analysis.subtables import Group
 from kernel_meta.arch import Device
 from kernel_meta.launch.call import Signature
+from kernel_meta.launch.description import Launch, read_launch
 from kernel_meta.resolve.matching import GuardRows
 from kernel_meta.resolve.rowsets import RowSet, row_numbers
 from kernel_meta.table import ROW_FIELDS, Table
@@ -59,6 +60,7 @@ class Prover:
         ]
         self._telling = [*ROW_FIELDS, *dict.fromkeys([*ranking, *self._used, *self._in_call])]
         self._calls = functools.cache(self._make_calls)
+        self._read = functools.cache(self._read_launch)
         self._demands = functools.cache(self._make_demands)
 
     def calls(
@@ -129,9 +131,11 @@ class Prover:
     def _make_demands(
         self, calls: Calls, launch: int, values: Any, kernels: Any, shared_limit: int | None
     ) -> tuple[Demand, ...]:
-        return Launch(calls, self._launches[launch] or {}, dict(values)).demands(
-            kernels, shared_limit
-        )
+        return EntryLaunch(calls, self._read(launch), dict(values)).demands(kernels, shared_limit)
+
+    def _read_launch(self, key: int) -> Launch:
+        assert self.signature
+        return read_launch(self._launches[key], self.signature, f"{self.table.name}: launch")
 
 
 def _rivals(group: Group, device: Device, fits: Mapping[int, Term]) -> dict[int, Term]:

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 from kernel_meta import expression
 from kernel_meta.analysis.proof import terms as t
 from kernel_meta.analysis.proof.arithmetic import Value, translate
 from kernel_meta.analysis.proof.calls import Calls, Demand
 from kernel_meta.analysis.proof.terms import FALSE, TRUE, Term
-from kernel_meta.launch.params import INTEGER_BYTES, REAL_BYTES, layout
-from kernel_meta.launch.scope import integer_tree, real_tree
-from kernel_meta.model import Json, Kernel
-from kernel_meta.userfiles import as_list
+from kernel_meta.launch.description import EntryTrees, KernelLaunch, Launch
+from kernel_meta.launch.params import Integer, Pointer, Real, TensorMap, integer_bounds
+from kernel_meta.launch.scope import Check, Written, integer_tree, real_tree
+from kernel_meta.model import Kernel
 
 _SM_COUNT = t.variable("sm_count", (1, 1024, 1))
 _MAX_GRID = ((1 << 31) - 1, 65535, 65535)
@@ -23,21 +22,24 @@ _MAX_BOX = 256
 _VAST = (1 << 31) - 1
 
 
-class Launch:
-    def __init__(self, calls: Calls, launch: Json, columns: Mapping[str, int | str]) -> None:
+class EntryLaunch:
+    def __init__(self, calls: Calls, launch: Launch, columns: Mapping[str, int | str]) -> None:
+        assert calls.signature
         self._calls, self._launch, self._columns = calls, launch, columns
+        self._kinds = calls.signature.scope.kinds
+        self._trees = EntryTrees({**calls.signature.lets, **launch.let}, columns)
         self._named = functools.cache(self._look_up)
+        self._value = functools.cache(lambda written: self._translate(integer_tree(written)))
 
     def demands(self, kernels: Sequence[Kernel], shared_limit: int | None) -> tuple[Demand, ...]:
         found = []
-        for check in self._launch.get("checks", []):
-            written = check["that"] if isinstance(check, dict) else check
+        for check in self._launch.checks:
+            written = check.that if isinstance(check, Check) else check
             found.append(Demand(str(written), self._value(written).holds))
-        for workspace in self._launch.get("workspaces", []):
-            found += self._between(f"the bytes of {workspace['name']}", workspace["bytes"], 0)
-        for described, kernel in zip(self._launch["kernels"], kernels, strict=False):
-            when = self._value(described.get("when", 1))
-            grid = [self._value(size) for size in as_list(described["grid"])]
+        for workspace in self._launch.workspaces:
+            found += self._between(f"the bytes of {workspace.name}", workspace.bytes, 0)
+        for described, kernel in zip(self._launch.kernels, kernels, strict=False):
+            when, grid = self._value(described.when), list(map(self._value, described.grid))
             wanted = t.truth(when.term)
             runs = t.all_of(wanted, *(t.truth(size.term) for size in grid))
             defined = t.any_of(t.not_(wanted), t.all_of(*(size.defined for size in grid)))
@@ -50,14 +52,16 @@ class Launch:
     def _look_up(self, name: str) -> Value:
         if name in self._columns:
             return Value(t.constant(expression.as_integer(self._columns[name])))
-        if name in self._launch.get("let", {}):
-            return self._value(self._launch["let"][name])
+        if name in self._launch.let:
+            return self._value(self._launch.let[name])
         return Value(_SM_COUNT) if name == "sm_count" else self._calls.named(name)
 
-    def _value(self, written: int | str) -> Value:
-        return translate(integer_tree(written), self._named, self._calls.listed)
+    def _translate(self, tree: expression.Node) -> Value:
+        return translate(self._trees.specialize(tree), self._named, self._calls.listed)
 
-    def _between(self, what: str, written: Any, least: int, most: int = t.INT64[1]) -> list[Demand]:
+    def _between(
+        self, what: str, written: Written, least: int, most: int = t.INT64[1]
+    ) -> list[Demand]:
         term, defined = self._value(written)
         found = [Demand(f"{what} ({written}) to be worked out", defined)]
         for side, limit, holds in (
@@ -69,88 +73,86 @@ class Launch:
                 found.append(Demand(f"{what} ({written}) to be at {side} {limit:,}", holds, scope))
         return found
 
-    def _of_kernel(self, described: Json, kernel: Kernel, shared: int | None) -> Iterator[Demand]:
-        grid = [*as_list(described["grid"]), 1, 1]
+    def _of_kernel(
+        self, described: KernelLaunch, kernel: Kernel, shared: int | None
+    ) -> Iterator[Demand]:
+        grid = [*described.grid, 1, 1]
         for axis, most in enumerate(_MAX_GRID):
             yield from self._between(f"grid[{axis}]", grid[axis], 0, most)
-        for size, by in zip(
-            grid, as_list(described.get("cluster", [*kernel.cluster])), strict=False
-        ):
+        for size, by in zip(grid, described.cluster or kernel.cluster, strict=False):
             yield from self._between("the cluster", by, 1)
             yield self._multiple(size, by)
         threads, most = TRUE, kernel.threads or _MAX_THREADS
-        for size in as_list(described.get("block", [])):
+        for size in described.block or ():
             yield from self._between("the block", size, 1)
             threads = t.multiply(threads, self._value(size).term)
         yield Demand(f"at most {most} threads in a block", t.at_most(threads, t.constant(most)))
         room = shared - kernel.static_shared_bytes if shared else t.INT64[1]
-        yield from self._between("shared_bytes", described.get("shared_bytes", 0), 0, room)
-        for param in described.get("params", []):
-            for _, kind, field in layout(param).fields:
+        yield from self._between("shared_bytes", described.shared_bytes or 0, 0, room)
+        for param in described.params:
+            for _, kind, field in param.fields:
                 yield from self._of_parameter(kind, field)
 
-    def _of_parameter(self, kind: str, field: Json) -> Iterator[Demand]:
-        written = field[kind]
-        if kind in INTEGER_BYTES:
-            bits = 1 if kind == "bool" else 8 * INTEGER_BYTES[kind]
-            least = -(1 << bits - 1) if kind.startswith("i") else 0
-            most = min(least + (1 << bits) - 1, t.INT64[1])
-            yield from self._between(f"the {kind} parameter", written, least, most)
-            yield self._multiple(written, field.get("multiple_of", 1))
-        elif kind in REAL_BYTES:
-            yield Demand(f"{written} to be worked out", self._real(real_tree(written)).defined)
-        elif kind == "tensor_map":
-            yield from self._of_tensor_map(written, field)
-        elif written != "null" and (field.get("offset") or self._asks_alignment(field)):
-            address = [field.get("offset", 0), field.get("align", 1), *self._bytes_of(written)]
-            yield self._unknown(f"an address that suits the pointer into {written}", address)
+    def _of_parameter(
+        self, kind: str, field: Integer | Real | Pointer | TensorMap
+    ) -> Iterator[Demand]:
+        match field:
+            case Integer(written, multiple_of):
+                yield from self._between(f"the {kind} parameter", written, *integer_bounds(kind))
+                yield self._multiple(written, multiple_of)
+            case Real(number):
+                yield Demand(f"{number} to be worked out", self._real(real_tree(number)).defined)
+            case TensorMap():
+                yield from self._of_tensor_map(field)
+            case Pointer(name, offset, align):
+                # A workspace has the largest alignment that a pointer may ask for.
+                tensor = self._calls.tensors.get(name)
+                if name != "null" and (offset or (tensor and align > tensor.align)):
+                    address = [offset, align, *self._bytes_of(name)]
+                    yield self._unknown(f"an address that suits the pointer into {name}", address)
 
-    def _of_tensor_map(self, source: str, field: Json) -> Iterator[Demand]:
-        for size in field["box"]:
+    def _of_tensor_map(self, field: TensorMap) -> Iterator[Demand]:
+        source = field.value
+        for size in field.box:
             yield from self._between(f"the box of {source}", size, 1, _MAX_BOX)
-        itemsize, swizzle = field.get("itemsize", f"{source}.itemsize"), field.get("swizzle", 0)
-        row = t.multiply(self._value(field["box"][-1]).term, self._value(itemsize).term)
-        span = self._value(swizzle).term
+        itemsize = field.itemsize or f"{source}.itemsize"
+        row = t.multiply(self._value(field.box[-1]).term, self._value(itemsize).term)
+        span = self._value(field.swizzle).term
         fits = t.any_of(t.equal(span, FALSE), t.at_most(row, span))
         text = f"rows in the box of {source} that are a multiple of 16 bytes, within its swizzle"
         yield Demand(text, t.all_of(t.equal(t.modulo(row, t.constant(16)), FALSE), fits))
-        tensor = self._calls.tensors.get(source, {})
+        tensor = self._calls.tensors.get(source)
         # Such a tensor has passed the same tests of its address and strides as an argument.
-        is_suited = tensor.get("strided") is True and tensor.get("align", 1) >= 16
-        if "shape" in field or not is_suited:
-            view = [*field.get("shape", []), 0, *field.get("strides", []), 0, itemsize]
+        is_suited = tensor and tensor.strided is True and tensor.align >= 16
+        if field.shape or not is_suited:
+            view = [*(field.shape or ()), 0, *(field.strides or ()), 0, itemsize]
             yield self._unknown(
                 f"a layout that suits the tensor map of {source}", view + self._bytes_of(source)
             )
 
-    def _bytes_of(self, memory: str) -> list[Any]:
-        return [one["bytes"] for one in self._launch.get("workspaces", []) if one["name"] == memory]
+    def _bytes_of(self, memory: str) -> list[Written]:
+        return [one.bytes for one in self._launch.workspaces if one.name == memory]
 
-    def _asks_alignment(self, pointer: Json) -> bool:
-        """Workspaces have the largest alignment that a pointer may ask for."""
-        tensor = self._calls.tensors.get(pointer["pointer"])
-        return tensor is not None and pointer.get("align", 1) > tensor.get("align", 1)
-
-    def _multiple(self, written: Any, of: Any) -> Demand:
+    def _multiple(self, written: Written, of: Written) -> Demand:
         remainder = t.modulo(self._value(written).term, self._value(of).term)
         return Demand(f"{written} to be a multiple of {of}", t.equal(remainder, FALSE))
 
-    def _unknown(self, text: str, depends_on: Iterable[Any]) -> Demand:
+    def _unknown(self, text: str, depends_on: Iterable[Written]) -> Demand:
         values = tuple(map(self._value, depends_on))
         return Demand(text, _unknown_condition(text, values), is_exact=False)
 
     def _real(self, node: expression.Node) -> Value:
         """The term is 0 where the number is. A float argument, or a sum, is taken not to be 0."""
-        assert isinstance(node, expression.Operation) and self._calls.signature
+        assert isinstance(node, expression.Operation)
         first, *rest = node.operands
         if node.operator == "bits":
             return Value(t.constant(first != 0))
-        if node.operator == "real" and self._calls.signature.scope.kinds.get(str(first)) == "float":
+        if node.operator == "real" and self._kinds.get(str(first)) == "float":
             return Value(TRUE)
         if node.operator == "real":
-            return translate(first, self._named, self._calls.listed)
+            return self._translate(first)
         if node.operator == "if":
-            test = translate(first, self._named, self._calls.listed)
+            test = self._translate(first)
             pairs = zip(*map(self._real, rest), strict=True)
             term, defined = (t.when(t.truth(test.term), *pair) for pair in pairs)
             return Value(term, t.all_of(test.defined, defined))

@@ -46,12 +46,21 @@ function sizeOf(family, rows) {
 }
 
 const floorDivide = (a, b) => a / b - BigInt(a % b !== 0n && (a < 0n) !== (b < 0n));
+
+function shiftCount(count) {
+  if (count < 0n) throw new RangeError("negative shift");
+  return count < 64n ? count : 64n;
+}
+
 const OPERATORS = new Map(Object.entries({
   "+": (a, b) => a + b, "-": (a, b) => a - b, "*": (a, b) => a * b, "//": floorDivide,
   "%": (a, b) => a - b * floorDivide(a, b), cdiv: (a, b) => -floorDivide(-a, b),
   min: (a, b) => a < b ? a : b, max: (a, b) => a > b ? a : b,
   "<": (a, b) => a < b, "<=": (a, b) => a <= b, ">": (a, b) => a > b, ">=": (a, b) => a >= b,
   "==": (a, b) => a === b, "!=": (a, b) => a !== b,
+  "&": (a, b) => a & b, "|": (a, b) => a | b, "^": (a, b) => a ^ b,
+  "<<": (a, b) => a << shiftCount(b), ">>": (a, b) => a >> shiftCount(b),
+  next_power_of_2: a => a > 1n ? 1n << BigInt((a - 1n).toString(2).length) : 1n,
 }));
 
 // It follows kernel_meta.expression.evaluate, and the tests compare the two.
