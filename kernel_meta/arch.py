@@ -12,7 +12,7 @@ from kernel_meta.errors import RequestError
 _NVIDIA = r"(?:(sm|compute)[_-]?)?([1-9]\d?)\.?(\d)([af]?)"
 _AMD = r"(gfx[0-9a-f]{3,4})(?:-([a-z0-9]+))?"
 
-# The most shared memory that one block may opt in to, in KiB.
+# One block may have this much shared memory, in KiB.
 _SHARED_KIB = {
     "sm_70": 96,
     "sm_75": 64,
@@ -22,7 +22,9 @@ _SHARED_KIB = {
     "sm_89": 99,
     "sm_90": 227,
     "sm_100": 227,
+    "sm_101": 227,
     "sm_103": 227,
+    "sm_107": 327,  # Past 227, the runner asks for the driver's oversized mode.
     "sm_110": 227,
     "sm_120": 99,
     "sm_121": 99,
@@ -31,15 +33,17 @@ _SHARED_KIB = {
     "gfx950": 160,
 }
 KNOWN_CHIPS = tuple(_SHARED_KIB)
+# Each Tegra chip is a family of its own. CUDA 13 renamed sm_101 to sm_110.
+_TEGRA_FAMILIES = {53: 53, 62: 62, 72: 72, 87: 87, 101: 11}
 
 
 class Target(NamedTuple):
     """What a binary was built for: `sm_90a`, `sm_100f`, `compute_80` (PTX) or `gfx942-mi308`."""
 
     chip: str
-    """The device that it names, such as `sm_90` or `gfx942`."""
+    """It names this device, such as `sm_90` or `gfx942`."""
     suffix: str = ""
-    """`a` or `f` for NVIDIA; for AMD, the one model that it is tuned to."""
+    """For NVIDIA this is `a` or `f`. For AMD it is the one model that it is tuned to."""
     ptx: bool = False
 
     @property
@@ -48,7 +52,7 @@ class Target(NamedTuple):
 
     @property
     def number(self) -> int:
-        """Compute capability times ten. NVIDIA only."""
+        """Gives an NVIDIA chip's compute capability times ten."""
         return int(self.chip.removeprefix("sm_"))
 
     def __str__(self) -> str:
@@ -62,7 +66,7 @@ class Device(NamedTuple):
 
     arch: str
     driver: int | None = None
-    """The driver's CUDA version as it reports it (12080 is 12.8), if known."""
+    """This is the driver's CUDA version as it reports it (12080 is 12.8), if known."""
 
     @property
     def shared_limit_bytes(self) -> int | None:
@@ -83,7 +87,7 @@ def parse_target(name: object) -> Target:
 
 
 def parse_device(name: object) -> Device:
-    """The device of this name. A target's name, such as `sm_90a`, stands for its own chip."""
+    """Gives the device of this name. A target's name, such as `sm_90a`, stands for its own chip."""
     if isinstance(name, Device):
         return Device(parse_device(name.arch).arch, name.driver)
     if isinstance(name, tuple | list):  # As torch.cuda.get_device_capability() gives it.
@@ -100,13 +104,11 @@ def runs_on(target_name: str, device: Device) -> bool:
         return target.number == gpu.number
     if target.number > gpu.number:
         return False
-    if target.suffix == "f":
-        return _family(target.number) == _family(gpu.number)
-    return target.ptx or target.number // 10 == gpu.number // 10
+    return (target.ptx and not target.suffix) or _family(target.number) == _family(gpu.number)
 
 
 def runnable_targets(targets: Iterable[str], device: Device) -> list[str]:
-    """Those of `targets` that the device can run, most specific first."""
+    """Gives those of `targets` that the device can run, most specific first."""
     return sorted((name for name in targets if runs_on(name, device)), key=_specificity)
 
 
@@ -115,8 +117,7 @@ def driver_version_text(version: int) -> str:
 
 
 def _family(number: int) -> int:
-    # CUDA 13 renamed sm_101 to sm_110, and it never ran sm_100f code.
-    return 11 if number == 101 else number // 10
+    return _TEGRA_FAMILIES.get(number, number // 10)
 
 
 def _specificity(name: str) -> tuple[bool, int, bool, bool]:
