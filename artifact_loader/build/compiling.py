@@ -23,6 +23,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
 from artifact_loader.build.spec import BuildJob
@@ -52,6 +53,10 @@ class Built(NamedTuple):
     """The compiler assumed this of the call's sizes."""
     workspaces: Sequence[Json] = ()
     """The compiler demands this scratch memory, beside the launch's own."""
+    traits: Json = MappingProxyType({})
+    """These fields of `Traits` are known better to the compiler than from the binary."""
+    compiler: str = ""
+    """This names a front end that the binary does not."""
 
 
 class Builder(ABC):

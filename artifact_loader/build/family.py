@@ -3,24 +3,36 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Sequence
-from functools import partial
+from contextlib import suppress
+from functools import lru_cache, partial
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from artifact_loader.build import checks
 from artifact_loader.build.compiling import Builder, Built, Progress, run_builds
 from artifact_loader.build.nvrtc import NvrtcBuilder
 from artifact_loader.build.spec import BuildJob, CudaBuild, FileBuild, Spec, TritonBuild, Variant
 from artifact_loader.build.triton import TritonBuilder
 from artifact_loader.settings import Settings, read_settings
 from artifact_loader.store.cache import Cache
-from kernel_meta import limits
-from kernel_meta.binaries import inspect_kernel
-from kernel_meta.errors import BinaryError, InputError
+from artifact_loader.store.verify import sha256_of
+from artifact_loader.transports import without_secrets
+from kernel_meta import expression, limits
+from kernel_meta.binaries import Image, find_image, read_images
+from kernel_meta.binaries.image import Traits
+from kernel_meta.errors import BinaryError, InputError, RequestError
 from kernel_meta.launch import check_launch, check_row, constant_shared_bytes, size_names
+from kernel_meta.launch.scope import integer_tree
 from kernel_meta.model import Blob, Contents, Draft, Json, Kernel, Row
 from kernel_meta.table_writer import encode_table
-from kernel_meta.userfiles import as_list, parse_record
+from kernel_meta.userfiles import as_list, parse_record, read_text
+
+# Entries that share a prebuilt file usually follow each other, and it is read once for them all.
+_FILES_KEPT = 4
+_SPDX_LINE = r"SPDX-License-Identifier:[ \t]*([\w.+:() -]*[\w+)])"
 
 
 class _RawKernel(NamedTuple):
@@ -35,23 +47,27 @@ def build_family(
     spec: Spec, progress: Progress = lambda done, total: None, settings: Settings | None = None
 ) -> Draft:
     sizes = size_names(spec.call, spec.columns) if spec.call else []
-    about = {"description": spec.description} if spec.description else {}
-    contents = Contents(spec.name, list(spec.columns.values()), [], [], {}, spec.call, sizes, about)
+    contents = Contents(spec.name, list(spec.columns.values()), [], [], {}, spec.call, sizes)
     builders: dict[type, Builder] = {CudaBuild: NvrtcBuilder(), TritonBuild: TritonBuilder()}
     jobs = [_split(spec.jobs(variant), builders) for variant in spec.variants]
     _refuse_before_building(spec, contents, jobs)
     flat = [job for of_variant in jobs for job in of_variant]
     work = [(builders[type(job.build)], job) for job in flat if type(job.build) in builders]
     compiled = iter(run_builds(work, Cache(settings or read_settings()), progress))
+    read = lru_cache(_FILES_KEPT)(_read_file)
     results = (
-        next(compiled) if type(j.build) in builders else partial(_read_file, j) for j in flat
+        next(compiled) if type(j.build) in builders else partial(_take, j, read) for j in flat
     )
     assembler = _Assembler(spec)
     rows = [
         assembler.row(variant, of_variant, list(islice(results, len(of_variant))))
         for variant, of_variant in zip(spec.variants, jobs, strict=True)
     ]
-    contents = contents._replace(rows=rows, blobs=assembler.blobs)
+    about = {
+        "description": spec.description,
+        "provenance": _provenance(spec, flat, assembler.compilers),
+    }
+    contents = contents._replace(rows=rows, blobs=assembler.blobs, about=_stated(about))
     return Draft(contents, lambda sha256: assembler.sources[sha256]().image)
 
 
@@ -63,14 +79,33 @@ def _split(jobs: list[BuildJob[Any]], builders: dict[type, Builder]) -> list[Bui
     return [job._replace(number=number) for number, job in enumerate(parts)]
 
 
-def _read_file(job: BuildJob[FileBuild]) -> Built:
+def _take(job: BuildJob[FileBuild], read: Callable[[Path], bytes]) -> Built:
     path = job.folder / job.fill(job.build.file)
     try:
-        if path.stat().st_size > limits.BLOB_BYTES:
-            raise InputError(f"{path} is over the limit of {limits.BLOB_BYTES} bytes")
-        return Built(path.read_bytes(), job.fill(job.build.symbol or "") or None, job.description)
+        return Built(read(path), job.fill(job.build.symbol or "") or None, job.description)
     except OSError as error:
         raise InputError(f"{job.where}: cannot read {path}: {error.strerror}") from None
+
+
+def _read_file(path: Path) -> bytes:
+    if path.stat().st_size > limits.BLOB_BYTES:
+        raise InputError(f"{path} is over the limit of {limits.BLOB_BYTES} bytes")
+    return path.read_bytes()
+
+
+def _provenance(spec: Spec, jobs: Sequence[BuildJob[Any]], compilers: set[str]) -> Json:
+    source = spec.source._replace(repository=without_secrets(spec.source.repository))
+    if not source.license:
+        # The first field of a build names its source.
+        paths = {j.folder / j.fill(j.build[0]) for j in jobs if not isinstance(j.build, FileBuild)}
+        named = sorted({name for path in paths for name in re.findall(_SPDX_LINE, read_text(path))})
+        terms = [f"({name})" if " " in name and len(named) > 1 else name for name in named]
+        source = source._replace(license=" AND ".join(terms))
+    return _stated({**source._asdict(), "compilers": sorted(compilers - {""})})
+
+
+def _stated(notes: Json) -> Json:
+    return {key: value for key, value in notes.items() if value}
 
 
 def _refuse_before_building(
@@ -85,12 +120,18 @@ def _refuse_before_building(
     encode_table(contents._replace(rows=rows))
 
 
+def _read_binary(data: bytes, where: str) -> tuple[str, list[Image]]:
+    return sha256_of(data), read_images(data, where)
+
+
 class _Assembler:
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
         self._launches: dict[str, Json] = {}
+        self._read = lru_cache(_FILES_KEPT)(_read_binary)
         self.blobs: list[Blob] = []
         self.sources: dict[str, Callable[[], Built]] = {}
+        self.compilers: set[str] = set()
 
     def row(
         self,
@@ -98,35 +139,53 @@ class _Assembler:
         jobs: Sequence[BuildJob[Any]],
         results: Sequence[Callable[[], Built]],
     ) -> Row:
-        kernels, descriptions, guards, min_driver = [], [], [variant.guard], 0
+        kernels, traits, descriptions, guards, min_driver = [], [], [], [variant.guard], 0
         workspaces: list[Json] = []
         for job, result in zip(jobs, results, strict=True):
             built = result()
             where = job.fill(job.build.file) if isinstance(job.build, FileBuild) else job.where
-            facts = inspect_kernel(built.image, built.symbol, job.arch, where)
-            kernels.append(facts.kernel._replace(shared_bytes=built.shared_bytes))
-            descriptions.append(built.description)
+            sha256, images = self._read(built.image, where)
+            image, symbol = find_image(images, built.symbol, job.arch, where)
+            kernels.append(
+                image.kernels[symbol]._replace(sha256=sha256, shared_bytes=built.shared_bytes)
+            )
+            traits.append(image.traits[symbol]._replace(**built.traits))
+            # With no `block`, the runner would put all threads in the first dimension.
+            shaped = self._spec.call and max(traits[-1].block[1:], default=1) > 1
+            block = {"block": list(traits[-1].block)} if shaped else {}
+            descriptions.append({**block, **built.description})
             workspaces += built.workspaces
             guards.append(built.guard)
-            min_driver = max(min_driver, facts.min_driver)
-            self.blobs.append(Blob(facts.kernel.sha256, len(built.image), job.arch))
-            self.sources[facts.kernel.sha256] = result
+            min_driver = max(min_driver, image.min_driver)
+            self.blobs.append(Blob(sha256, len(built.image), job.arch))
+            self.sources[sha256] = result
+            self.compilers |= {image.compiler, built.compiler}
         guards = list(dict.fromkeys(filter(None, guards)))
         guard = guards[0] if len(guards) == 1 else " and ".join(f"({one})" for one in guards)
         launch = self._launch(variant.launch, descriptions, workspaces)
         row = Row(variant.arch, variant.values, tuple(kernels), guard, launch, min_driver)
-        if self._spec.call is None:
-            shared = [description.get("shared_bytes", 0) for description in descriptions]
-        else:
-            try:
-                check_row(row, self._spec.call, self._spec.columns)
-            except BinaryError as error:
-                raise BinaryError(f"{jobs[0].where}: {error}") from None
-            shared = constant_shared_bytes(row)
-        stated = zip(kernels, shared, strict=True)
-        return row._replace(
-            kernels=tuple(k._replace(shared_bytes=size or k.shared_bytes) for k, size in stated)
-        )
+        try:
+            return self._checked(row, traits, descriptions)
+        except BinaryError as error:
+            raise BinaryError(f"{jobs[0].where}: {error}") from None
+
+    def _checked(self, row: Row, traits: Sequence[Traits], written: Sequence[Json]) -> Row:
+        """Gives the row with the shared memory that its launch fixes."""
+        check_row(row, self._spec.call, self._spec.columns)
+        shared = constant_shared_bytes(row) if row.launch else [written[0].get("shared_bytes", 0)]
+        stated = zip(row.kernels, shared, strict=True)
+        kernels = tuple(k._replace(shared_bytes=size or k.shared_bytes) for k, size in stated)
+        for at, kernel in enumerate(kernels):
+            checks.check_shared_memory(kernel, traits[at], written[at], row.arch)
+            if row.launch:
+                checked = row.launch["kernels"][at]
+                checks.check_params(kernel, traits[at], written[at]["params"], checked["params"])
+                with suppress(KeyError, RequestError):  # The block depends on the call.
+                    block = [
+                        expression.evaluate(integer_tree(n), row.values) for n in checked["block"]
+                    ]
+                    checks.check_block(kernel, traits[at], block)
+        return row._replace(kernels=kernels)
 
     def _launch(self, name: str, kernels: list[Any], workspaces: list[Json]) -> Json | None:
         spec, where = self._spec, f"{self._spec.path}: launch {name}"

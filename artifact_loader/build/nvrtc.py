@@ -21,10 +21,14 @@ from artifact_loader.build.spec import BuildJob, CudaBuild
 from artifact_loader.extras import needing
 from artifact_loader.store.verify import sha256_of
 from kernel_meta.arch import parse_target
+from kernel_meta.binaries.dwarf import parameter_members
+from kernel_meta.binaries.image import Member
+from kernel_meta.binaries.ptx import read_ptx
 from kernel_meta.errors import BuildError, InputError
 from kernel_meta.model import Json
 from kernel_meta.userfiles import read_text
 
+_FACTS_VERSION = 1  # Raise this when `compile` learns more, so that kept builds are made again.
 _FILE_OPTIONS = ("-I", "--include-path", "-include", "--pre-include")
 _ARCH_OPTIONS = ("-arch", "--gpu-architecture")
 _LINE_OPTIONS = {"-lineinfo", "--generate-line-info", "-G", "--device-debug"}
@@ -74,7 +78,7 @@ class NvrtcBuilder(Builder):
             words = re.split(r"[\s=,]+", " ".join(request["options"]))
             files = [*headers, *filter(Path.is_file, map(Path, words))]
             hashes = [sha256_of(data) for data in (text, *map(Path.read_bytes, files))]
-        told = [request[key] for key in ("text", "options", "symbol")]
+        told = [request[key] for key in ("text", "options", "symbol")] + [_FACTS_VERSION]
         # A front end that shows nothing of its work leaves nothing to trust a kept build by.
         return [
             _compiler_build(),
@@ -86,10 +90,31 @@ class NvrtcBuilder(Builder):
     @staticmethod
     def compile(request: Json) -> tuple[bytes, Json]:
         with _preprocessed(request):
-            return _compile(request)
+            outputs, symbol = _compile(request)
+            if not outputs[request["output"]].strip(b"\0"):
+                raise BuildError(f"these options make NVRTC give no {request['output']}")
+            kernels = read_ptx(outputs["PTX"]).traits
+            symbol = symbol or (next(iter(kernels)) if len(kernels) == 1 else None)
+            traits: dict[str, Any] = {}
+            if symbol is not None and symbol in kernels:
+                traits["dynamic_shared"] = kernels[symbol].dynamic_shared
+                traits["params"] = _parameter_members(request, symbol) or kernels[symbol].params
+        return outputs[request["output"]], {"symbol": symbol, "traits": traits}
 
     def finish(self, job: BuildJob[CudaBuild], image: bytes, facts: Json) -> Built:
-        return Built(image, facts["symbol"], job.description)
+        params = [[*map(Member._make, one)] for one in facts["traits"].get("params", ())]
+        return Built(
+            image, facts["symbol"], job.description, traits=facts["traits"] | {"params": params}
+        )
+
+
+def _parameter_members(request: Json, symbol: str) -> list[list[Member]]:
+    """Compiles once more, as far as PTX, for the debug information that describes structs."""
+    arch, *options = request["options"]
+    options = [arch.replace("sm_", "compute_"), *options, "-G", "-w"]
+    with suppress(BuildError):  # Some options and sources rule out a debug build.
+        return parameter_members(_compile({**request, "options": options})[0]["PTX"], symbol)
+    return []
 
 
 def _options(job: BuildJob[CudaBuild]) -> list[str]:
@@ -130,8 +155,8 @@ def _toolkit_includes() -> list[str]:
 @functools.cache
 def _compiler_build() -> str:
     """An empty program's cubin names the compiler's exact build; nvrtcVersion does not."""
-    empty = {"name": "empty.cu", "text": "", "symbol": "", "include": [], "output": "CUBIN"}
-    return sha256_of(_compile({**empty, "options": ["-arch=sm_90"]})[0])
+    empty = {"name": "empty.cu", "text": "", "symbol": "", "include": []}
+    return sha256_of(_compile({**empty, "options": ["-arch=sm_90"]})[0]["CUBIN"])
 
 
 @contextmanager
@@ -177,7 +202,7 @@ def _mirrored(folder: Path, view: Path) -> Path:
     return mirror
 
 
-def _compile(request: Json) -> tuple[bytes, Json]:
+def _compile(request: Json) -> tuple[dict[str, bytes], str | None]:
     from cuda.bindings import nvrtc
 
     folders = [*request["include"], *_toolkit_includes()]
@@ -193,14 +218,15 @@ def _compile(request: Json) -> tuple[bytes, Json]:
             advice = [f"\nHint: {text}" for sign, text in _ADVICE.items() if re.search(sign, log)]
             raise BuildError(f"NVRTC refused {name} ({status.name}):\n{log}{''.join(advice[:1])}")
         lowered = _call("GetLoweredName", program, symbol).decode() if symbol else None
-        return _output(program, request["output"]), {"symbol": lowered}
+        return {kind: _output(program, kind) for kind in ("PTX", "CUBIN")}, lowered
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
 def _output(program: Any, kind: str) -> bytes:
     buffer = bytearray(_call(f"Get{kind}Size", program))
-    _call(f"Get{kind}", program, buffer)
+    if buffer:
+        _call(f"Get{kind}", program, buffer)
     return bytes(buffer)
 
 

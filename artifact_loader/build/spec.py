@@ -102,6 +102,16 @@ class BuildJob(NamedTuple, Generic[B]):
         return re.sub(r"\{(\w+)\}", value_of, text)
 
 
+class Source(NamedTuple):
+    """It is declared and never looked up, so that a pin does not depend on the folder."""
+
+    package: str = ""
+    version: str = ""
+    repository: str = ""
+    commit: str = ""
+    license: str = ""
+
+
 class Spec(NamedTuple):
     path: Path
     name: str
@@ -110,6 +120,7 @@ class Spec(NamedTuple):
     call: Json | None
     launches: Mapping[str, Launch]
     variants: list[Variant]
+    source: Source
 
     def jobs(self, variant: Variant) -> list[BuildJob[Any]]:
         builds, launch = self.launches[variant.launch]
@@ -127,6 +138,7 @@ class _Document(NamedTuple):
     description: str = ""
     columns: Mapping[str, str | _Table] = _EMPTY
     call: _Table | None = None
+    source: Source = Source()
 
 
 class _ColumnTable(NamedTuple):
@@ -165,7 +177,9 @@ def read_spec(path: str | os.PathLike[str]) -> Spec:
         if block.guard:
             check_guard(block.guard, columns, sizes, f"{where}: guard")
     name = check_family_name(document.name)
-    return Spec(file, name, document.description, columns, call, launches, variants)
+    return Spec(
+        file, name, document.description, columns, call, launches, variants, document.source
+    )
 
 
 def read_build(table: Any, where: str) -> Build:

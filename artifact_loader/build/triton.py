@@ -137,4 +137,7 @@ def _built(
     # Triton ends every parameter list with its own scratch memory and that of its profiler.
     params += [workspaces[0]["name"] if workspaces else "null", "null"]
     guard = " and ".join(dict.fromkeys(signature.guards))
-    return Built(image, facts["name"], description, facts["shared"], guard, workspaces)
+    built = Built(image, facts["name"], description, facts["shared"], guard, workspaces)
+    # Every Triton kernel declares dynamic shared memory, and Triton has said how much it uses.
+    compiler = f"Triton {facts['triton_version']}"
+    return built._replace(traits={"dynamic_shared": False}, compiler=compiler)

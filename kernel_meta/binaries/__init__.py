@@ -14,7 +14,14 @@ from kernel_meta.binaries.ptx import read_ptx
 from kernel_meta.errors import BinaryError, suggestion
 from kernel_meta.model import Kernel
 
-__all__ = ["Image", "describe_impostor", "find_kernel", "inspect_kernel", "read_images"]
+__all__ = [
+    "Image",
+    "describe_impostor",
+    "find_image",
+    "find_kernel",
+    "inspect_kernel",
+    "read_images",
+]
 
 _SYMBOLS_SHOWN = 8
 _START_BYTES = 256
@@ -39,7 +46,7 @@ def read_images(data: bytes, where: str) -> list[Image]:
     try:
         if data.startswith(containers.FATBIN_MAGIC):
             return [_in_fatbin(_read_image(part)) for part in containers.fatbin_members(data)]
-        if data.startswith(containers.BUNDLE_MAGIC):
+        if data.startswith((containers.BUNDLE_MAGIC, containers.PACKED_BUNDLE_MAGIC)):
             return [_read_image(part) for part in containers.bundle_members(data)]
         return [_read_image(data)]
     except BinaryError as error:
@@ -50,6 +57,14 @@ def read_images(data: bytes, where: str) -> list[Image]:
 
 def find_kernel(images: Sequence[Image], symbol: str | None, arch: str, where: str) -> KernelFacts:
     """Picks one kernel from images that were already read, and leaves its sha256 empty."""
+    image, symbol = find_image(images, symbol, arch, where)
+    return KernelFacts(image.kernels[symbol], image.min_driver)
+
+
+def find_image(
+    images: Sequence[Image], symbol: str | None, arch: str, where: str
+) -> tuple[Image, str]:
+    """Gives the image that a driver would load the kernel from, and the kernel's symbol."""
     declared = parse_target(arch)
     fitting = [image for image in images if image.is_built_for(declared)]
     if not fitting:
@@ -60,7 +75,11 @@ def find_kernel(images: Sequence[Image], symbol: str | None, arch: str, where: s
     # The driver takes machine code over PTX.
     for image in sorted(fitting, key=lambda image: image.target.ptx):
         if symbol is not None and symbol in image.kernels:
-            return KernelFacts(image.kernels[symbol], image.min_driver)
+            if image.unlinked:
+                raise BinaryError(
+                    f"{where} {image.unlinked}; no driver loads it until it is linked"
+                )
+            return image, symbol
     found = _symbols(fitting)
     present = ", ".join(sorted(found)[:_SYMBOLS_SHOWN]) or "none"
     if len(found) > _SYMBOLS_SHOWN:

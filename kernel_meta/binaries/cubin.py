@@ -9,13 +9,13 @@ from collections.abc import Iterator
 
 from kernel_meta.arch import Target
 from kernel_meta.binaries.elf import Elf
-from kernel_meta.binaries.image import Image
+from kernel_meta.binaries.image import Image, Traits, nvidia_compiler
 from kernel_meta.errors import BinaryError
 from kernel_meta.model import Kernel
 
 MACHINE = 190
 
-_STT_FUNC, _STO_ENTRY = 2, 0x10
+_STO_ENTRY = 0x10
 _RECORD = struct.Struct("<BBH")
 _FORMAT_WITH_PAYLOAD = 4
 _MAX_THREADS, _REQUIRED_THREADS, _REGISTERS, _CLUSTER = 0x05, 0x10, 0x2F, 0x3D
@@ -26,25 +26,27 @@ _RESERVED_SHARED_BYTES, _FIRST_SM_TO_RESERVE = 1024, 90
 
 
 def read_cubin(elf: Elf) -> Image:
-    target, toolkit_major = _read_abi_7(elf) if elf.abi_version <= 7 else _read_abi_8(elf)
+    target, toolkit_major, compiler = _read_abi_7(elf) if elf.abi_version <= 7 else _read_abi_8(elf)
     registers = dict(
         struct.unpack("<II", payload)
         for attribute, payload in _records(elf.read(".nv.info"))
         if attribute == _REGISTERS
     )
-    kernels = {
-        symbol: _read_kernel(elf, symbol, target, registers.get(index, 0))
-        for index, symbol in elf.symbols(_STT_FUNC, _STO_ENTRY)
-    }
-    return Image(target, kernels, toolkit_major * 1000)
+    entries, undefined = elf.symbols(_STO_ENTRY)
+    kernels, traits = {}, {}
+    for index, symbol in entries.items():
+        kernels[symbol], traits[symbol] = _read_kernel(elf, symbol, target, registers.get(index, 0))
+    unlinked = elf.describe_unlinked(undefined)
+    return Image(target, kernels, traits, toolkit_major * 1000, compiler, unlinked)
 
 
-def _read_abi_7(elf: Elf) -> tuple[Target, int]:
+def _read_abi_7(elf: Elf) -> tuple[Target, int, str]:
     suffix = "a" if elf.flags & _ABI_7_ARCH_SPECIFIC else ""
-    return Target(f"sm_{elf.flags & 0xFF}", suffix), elf.version % 1000 // 10
+    major, minor = divmod(elf.version % 1000, 10)
+    return Target(f"sm_{elf.flags & 0xFF}", suffix), major, f"CUDA {major}.{minor}"
 
 
-def _read_abi_8(elf: Elf) -> tuple[Target, int]:
+def _read_abi_8(elf: Elf) -> tuple[Target, int, str]:
     toolkit = elf.read(".note.nv.tkinfo")
     # CUDA 12 marks an `a` target in the header, CUDA 13 in a record; `f` is only among the options.
     compat = dict(_records(elf.read(".nv.compat")))
@@ -54,10 +56,10 @@ def _read_abi_8(elf: Elf) -> tuple[Target, int]:
         suffix = "f" if re.search(rb"-arch sm_\d{2,3}f", toolkit) else ""
     release = re.search(rb"release (\d\d)\.", toolkit)
     major = int(release[1]) if release else 13 if ".note.nv.cuinfo" in elf.sections else 12
-    return Target(f"sm_{elf.flags >> 8 & 0xFF}", suffix), major
+    return Target(f"sm_{elf.flags >> 8 & 0xFF}", suffix), major, nvidia_compiler(toolkit)
 
 
-def _read_kernel(elf: Elf, symbol: str, target: Target, registers: int) -> Kernel:
+def _read_kernel(elf: Elf, symbol: str, target: Target, registers: int) -> tuple[Kernel, Traits]:
     params: dict[int, int] = {}
     dims: dict[int, tuple[int, ...]] = {}
     for attribute, payload in _records(elf.read(f".nv.info.{symbol}")):
@@ -70,7 +72,7 @@ def _read_kernel(elf: Elf, symbol: str, target: Target, registers: int) -> Kerne
         raise BinaryError(f"the parameter records of {symbol} have a gap")
     shared = elf.sections.get(f".nv.shared.{symbol}")
     reserved = _RESERVED_SHARED_BYTES if target.number >= _FIRST_SM_TO_RESERVE else 0
-    return Kernel(
+    kernel = Kernel(
         symbol,
         sha256="",
         params=tuple(params[ordinal] for ordinal in range(len(params))),
@@ -79,6 +81,9 @@ def _read_kernel(elf: Elf, symbol: str, target: Target, registers: int) -> Kerne
         registers=registers,
         cluster=dims.get(_CLUSTER, ()),
     )
+    # An empty section is the only trace of `extern __shared__`, and static arrays hide it.
+    dynamic = shared is not None and not kernel.static_shared_bytes
+    return kernel, Traits(dims.get(_REQUIRED_THREADS, ()), dynamic)
 
 
 def _records(data: bytes) -> Iterator[tuple[int, bytes]]:

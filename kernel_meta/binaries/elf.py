@@ -9,16 +9,18 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from kernel_meta.binaries.image import describe_undefined
 from kernel_meta.errors import BinaryError
 
 MAGIC = b"\x7fELF"
 
 _HEADER = struct.Struct("<4xBBxBB7xHHI8xQQI2xHHHHH")
 _SECTION = struct.Struct("<II16xQQI20x")
-_SYMBOL = struct.Struct("<IBB18x")
+_SYMBOL = struct.Struct("<IBBH16x")
 _NOTE = struct.Struct("<III")
 _SHT_NULL, _SHT_SYMTAB, _SHT_NOTE, _SHT_NOBITS = 0, 2, 7, 8
 _SHN_XINDEX = 0xFFFF
+_ET_REL, _STB_GLOBAL, _STT_FUNC = 1, 1, 2
 # NVIDIA gives these sections types of its own, but like SHT_NOBITS they take no room in the file.
 _ROOMLESS_PREFIXES = (".nv.shared.", ".nv.local.", ".nv.global", ".nv.merc.nv.shared.")
 # Sections and names may overlap, so a crafted file could have us read it over and over.
@@ -37,13 +39,14 @@ class Elf:
         self._data = data
         self._budget_bytes = _READS_PER_BYTE * len(data)
         self._require(_HEADER.size)
-        word_size, byte_order, _, abi_version, _, machine, version, *rest = _HEADER.unpack_from(
+        word_size, byte_order, _, abi_version, kind, machine, version, *rest = _HEADER.unpack_from(
             data
         )
         programs_at, sections_at, flags, program_size, programs, section_size, count, names = rest
         if (word_size, byte_order, section_size) != (2, 1, _SECTION.size):
             raise BinaryError("it is not a 64-bit little-endian ELF file with sections")
         self.abi_version: int = abi_version
+        self.is_relocatable = kind == _ET_REL
         self.machine: int = machine
         self.version: int = version
         self.flags: int = flags
@@ -70,15 +73,23 @@ class Elf:
         section = self.sections.get(name)
         return self._read(section) if section else b""
 
-    def symbols(self, type_: int, other_bits: int) -> Iterator[tuple[int, str]]:
-        """Yields the index and name of each symbol of a type that has these bits of `st_other`."""
+    def symbols(self, entry_bits: int = 0) -> tuple[dict[int, str], list[str]]:
+        """Gives the functions with these bits of `st_other` by index, and the undefined names."""
         table = self.sections.get(".symtab")
         if table is None or table.type != _SHT_SYMTAB or table.size % _SYMBOL.size:
             raise BinaryError("its symbol table is missing or damaged")
         strings = self._read_index(table.link)
-        for index, (name_at, info, other) in enumerate(_SYMBOL.iter_unpack(self._read(table))):
-            if info & 0xF == type_ and other & other_bits:
-                yield index, self._string(strings, name_at)
+        entries, undefined = {}, []
+        for index, (at, info, other, section) in enumerate(_SYMBOL.iter_unpack(self._read(table))):
+            if info & 0xF == _STT_FUNC and other & entry_bits:
+                entries[index] = self._string(strings, at)
+            elif not section and info >> 4 == _STB_GLOBAL:
+                undefined.append(self._string(strings, at))
+        return entries, undefined
+
+    def describe_unlinked(self, undefined: list[str]) -> str:
+        relocatable = "is relocatable code, as -rdc or -c makes" if self.is_relocatable else ""
+        return describe_undefined(undefined) or relocatable
 
     def notes(self, wanted_type: int) -> Iterator[bytes]:
         for section in self._ordered:

@@ -16,7 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from artifact_loader.build.family import build_family
     from artifact_loader.build.spec import read_spec
+    from artifact_loader.manifest.writer import check_editable
 
+    check_editable(args.manifest)
     specs = [read_spec(path) for path in args.specs]
     return publish_and_report((build_family(spec, report_builds) for spec in specs), args)
 
