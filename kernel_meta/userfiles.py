@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
@@ -115,28 +115,6 @@ def _outer_type(kind: Any) -> Any:
     return (
         dict if origin is Mapping or hasattr(kind, "_fields") else {tuple: list}.get(origin, origin)
     )
-
-
-def expect(value: Any, kind: type[T], where: str) -> T:
-    if type(value) is not kind:
-        raise InputError(f"{where} must be {_TYPE_WORDS[kind]}, not {value!r}")
-    return value
-
-
-def check_keys(
-    table: Any, where: str, required: Collection[str] = (), optional: Collection[str] = ()
-) -> Mapping[str, Any]:
-    """Refuse a misspelt key, which would otherwise be a setting that silently does nothing."""
-    known = [*required, *optional]
-    checked: Mapping[str, Any] = expect(table, dict, where)
-    for key in checked:
-        if key not in known:
-            hint = suggestion(key, known) or f"; the keys are {', '.join(known)}"
-            raise InputError(f"{where} has an unknown key {key!r}{hint}")
-    for key in required:
-        if key not in checked:
-            raise InputError(f"{where} needs the key {key!r}")
-    return checked
 
 
 def as_list(value: Any) -> list[Any]:
