@@ -22,7 +22,6 @@ _SHARED_KIB = {
     "sm_89": 99,
     "sm_90": 227,
     "sm_100": 227,
-    "sm_101": 227,
     "sm_103": 227,
     "sm_107": 327,  # Past 227, the runner asks for the driver's oversized mode.
     "sm_110": 227,
@@ -70,7 +69,7 @@ class Device(NamedTuple):
 
     @property
     def shared_limit_bytes(self) -> int | None:
-        kib = _SHARED_KIB.get(parse_target(self.arch).chip)
+        kib = _SHARED_KIB.get(parse_target(self.arch).chip.replace("sm_101", "sm_110"))
         return None if kib is None else kib * 1024
 
 

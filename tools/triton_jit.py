@@ -7,9 +7,6 @@ the kernels and their launch descriptions with no GPU. It trusts its arguments.
 from __future__ import annotations
 
 import contextlib
-import math
-import operator
-import struct
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -25,7 +22,8 @@ from artifact_loader.build.triton_worker import constant, imported
 from kernel_meta import expression
 from kernel_meta.dtypes import dtype_name
 from kernel_meta.errors import KernelNotFound
-from kernel_meta.launch.call import dimension_name, folded_axes, is_tensor
+from kernel_meta.launch.call import dimension_name, is_tensor
+from kernel_meta.launch.description import EntryTrees
 from kernel_meta.launch.params import REAL_BYTES, kind_of
 from kernel_meta.launch.scope import integer_tree, real_tree
 from kernel_meta.model import Json
@@ -33,11 +31,6 @@ from kernel_meta.model import Json
 TORCH_DTYPES = {
     dtype_name(dtype): dtype
     for dtype in (torch.half, torch.bfloat16, torch.float, torch.float8_e4m3fn, torch.int32)
-}
-_REAL_OPERATORS: dict[str, Any] = {
-    "*.": operator.mul,
-    "/.": operator.truediv,
-    "sqrt": math.sqrt,
 }
 
 
@@ -47,23 +40,17 @@ class _Names(dict[str, Any]):
     def __init__(self, lets: Json) -> None:
         self.lets = dict(lets)
         self.memory: dict[str, torch.Tensor] = {}
+        self.trees = EntryTrees({}, {})
 
     def __missing__(self, name: str) -> int:
         self[name] = value = self.integer(self.lets[name])
         return value
 
     def integer(self, written: int | str) -> int:
-        return expression.evaluate(integer_tree(written), self)
+        return expression.evaluate(self.trees.specialize(integer_tree(written)), self)
 
-    def real(self, node: Any) -> float:
-        first = node.operands[0]
-        if node.operator == "bits":
-            return float(struct.unpack("d", struct.pack("q", first))[0])
-        if node.operator == "real":
-            return float(
-                self[first] if isinstance(first, str) else expression.evaluate(first, self)
-            )
-        return float(_REAL_OPERATORS[node.operator](*map(self.real, node.operands)))
+    def real(self, written: float | str) -> float:
+        return expression.evaluate_real(real_tree(written), self)
 
     def bind(self, argument: Json, tensor: torch.Tensor | None) -> None:
         name, shape = argument["name"], argument["shape"]
@@ -71,9 +58,8 @@ class _Names(dict[str, Any]):
         if tensor is None:
             tensor = torch.empty([0] * len(shape))
         else:
-            tensor = (
-                tensor.unsqueeze(*folded_axes(argument)) if tensor.ndim < len(shape) else tensor
-            )
+            if tensor.ndim < len(shape):
+                tensor = tensor.unsqueeze([str(size)[0] for size in shape].index("*"))
             self.memory[name] = tensor
             self[argument["dtype"]] = dtype_name(tensor.dtype)
         self[f"{name}.itemsize"] = tensor.itemsize
@@ -104,7 +90,7 @@ class JitFamily:
         for scalar in (argument for argument in arguments if not is_tensor(argument)):
             name, default = scalar["name"], scalar["default"]
             is_real = scalar.get("type") == "float"
-            names[name] = given.get(name, names.real(real_tree(default)) if is_real else default)
+            names[name] = given.get(name, names.real(default) if is_real else default)
         names.update({name: given[name] for name in given.keys() & self._spec.columns.keys()})
         variant = self._choose(names)
         device = names.memory[arguments[0]["name"]].device
@@ -137,6 +123,7 @@ class JitFamily:
         launch = self._spec.launches[variant.launch].description
         names.update(variant.values, sm_count=self._sm_count)
         names.lets.update(launch.get("let", {}))
+        names.trees = EntryTrees(names.lets, variant.values)
         for workspace in launch.get("workspaces", []):
             memory = torch.empty(
                 names.integer(workspace["bytes"]), dtype=torch.uint8, device=device
@@ -190,4 +177,4 @@ def _argument(
         if memory is None or not memory.numel():
             return torch.empty(0, dtype=dtype, device=device)  # Its address is null.
         return memory.view(dtype)
-    return names.real(real_tree(param[key])) if key in REAL_BYTES else names.integer(param[key])
+    return names.real(param[key]) if key in REAL_BYTES else names.integer(param[key])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
@@ -20,12 +19,13 @@ from artifact_loader.settings import Settings, read_settings
 from artifact_loader.store.cache import Cache
 from artifact_loader.store.verify import sha256_of
 from artifact_loader.transports import without_secrets
-from kernel_meta import expression, limits
+from kernel_meta import limits
 from kernel_meta.binaries import Image, find_image, read_images
 from kernel_meta.binaries.image import Traits
-from kernel_meta.errors import BinaryError, InputError, RequestError
-from kernel_meta.launch import check_launch, check_row, constant_shared_bytes, size_names
-from kernel_meta.launch.scope import integer_tree
+from kernel_meta.errors import BinaryError, InputError
+from kernel_meta.launch import check_launch, size_names
+from kernel_meta.launch.call import Signature
+from kernel_meta.launch.description import read_row
 from kernel_meta.model import Blob, Contents, Draft, Json, Kernel, Row
 from kernel_meta.table_writer import encode_table
 from kernel_meta.userfiles import as_list, parse_record, read_text
@@ -127,6 +127,7 @@ def _read_binary(data: bytes, where: str) -> tuple[str, list[Image]]:
 class _Assembler:
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
+        self._signature = Signature(spec.call, spec.columns, "call") if spec.call else None
         self._launches: dict[str, Json] = {}
         self._read = lru_cache(_FILES_KEPT)(_read_binary)
         self.blobs: list[Blob] = []
@@ -171,21 +172,23 @@ class _Assembler:
 
     def _checked(self, row: Row, traits: Sequence[Traits], written: Sequence[Json]) -> Row:
         """Gives the row with the shared memory that its launch fixes."""
-        check_row(row, self._spec.call, self._spec.columns)
-        shared = constant_shared_bytes(row) if row.launch else [written[0].get("shared_bytes", 0)]
-        stated = zip(row.kernels, shared, strict=True)
-        kernels = tuple(k._replace(shared_bytes=size or k.shared_bytes) for k, size in stated)
-        for at, kernel in enumerate(kernels):
+        if self._signature is None:
+            raw = row.kernels[0]._replace(shared_bytes=written[0].get("shared_bytes", 0))
+            checks.check_shared_memory(raw, traits[0], written[0], row.arch)
+            return row._replace(kernels=(raw,))
+        launch, trees = read_row(row, self._signature)
+        kernels = []
+        for at, (kernel, described) in enumerate(zip(row.kernels, launch.kernels, strict=True)):
+            if described.shared_bytes is not None:
+                kernel = kernel._replace(
+                    shared_bytes=sum(trees.fixed([described.shared_bytes]) or [])
+                )
             checks.check_shared_memory(kernel, traits[at], written[at], row.arch)
-            if row.launch:
-                checked = row.launch["kernels"][at]
-                checks.check_params(kernel, traits[at], written[at]["params"], checked["params"])
-                with suppress(KeyError, RequestError):  # The block depends on the call.
-                    block = [
-                        expression.evaluate(integer_tree(n), row.values) for n in checked["block"]
-                    ]
-                    checks.check_block(kernel, traits[at], block)
-        return row._replace(kernels=kernels)
+            checks.check_params(kernel, traits[at], written[at]["params"], described.params)
+            if block := trees.fixed(described.block):
+                checks.check_block(kernel, traits[at], block)
+            kernels.append(kernel)
+        return row._replace(kernels=tuple(kernels))
 
     def _launch(self, name: str, kernels: list[Any], workspaces: list[Json]) -> Json | None:
         spec, where = self._spec, f"{self._spec.path}: launch {name}"
