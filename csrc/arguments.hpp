@@ -297,7 +297,7 @@ class Arguments final : public PythonHost {
   nb::handle keep(nb::object object) { return kept_.emplace_back(std::move(object)); }
 
   const Signature& signature_;
-  PyObject* objects_[kMostTensors];  // Borrowed from the caller, or from `kept_`.
+  PyObject* objects_[kMaxTensors];  // Borrowed from the caller, or from `kept_`.
   std::vector<nb::object> kept_;
   dlpack::VersionedTensor* workspace_ = nullptr;
   const Producer* first_ = nullptr;

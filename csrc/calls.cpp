@@ -78,7 +78,7 @@ class Dispatcher {
   }
 
  private:
-  static constexpr size_t kMostCached = 1 << 16;
+  static constexpr size_t kMaxCached = 1 << 16;
 
   struct Cached {
     std::string key;
@@ -107,7 +107,7 @@ class Dispatcher {
     for (auto [at, end] = cache_.equal_range(hash); at != end; ++at) {
       if (at->second.key == key) return at->second;
     }
-    if (cache_.size() >= kMostCached) {
+    if (cache_.size() >= kMaxCached) {
       last_ = nullptr;
       std::exchange(cache_, {});  // Freeing a kernel can run Python, so the cache is emptied first.
     }

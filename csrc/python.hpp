@@ -54,12 +54,12 @@ template <typename... Parts>
 
 inline Stream read_stream(nb::handle stream) {
   // Handles below this are a mistake, such as a device's number, bar the driver's own 0, 1 and 2.
-  constexpr uintptr_t kLeastAddress = 4096;
+  constexpr uintptr_t kMinAddress = 4096;
   uintptr_t handle = 0;
   if (!PyLong_CheckExact(stream.ptr())) {
     static LazyImport convert("artifact_loader.runtime.frameworks", "stream_handle");
     handle = nb::cast<uintptr_t>(convert.get()(stream));
-  } else if (!nb::try_cast(stream, handle) || (handle > 2 && handle < kLeastAddress)) {
+  } else if (!nb::try_cast(stream, handle) || (handle > 2 && handle < kMinAddress)) {
     fail("stream=", nb::repr(stream).c_str(), " is not the handle of a stream");
   }
   return reinterpret_cast<Stream>(handle);

@@ -18,10 +18,11 @@ namespace artifact_loader {
 using Stream = void*;
 using Dim3 = std::array<uint32_t, 3>;
 
-constexpr size_t kMostKernels = 32;
-constexpr size_t kMostFills = 65;  // Each output, and the workspaces as one.
+constexpr size_t kMaxKernels = 32;
+constexpr size_t kMaxFills = 65;  // Each output, and the workspaces as one.
 constexpr size_t kTensorMapBytes = 128;
-constexpr int kMostTensorMapRank = 5;
+constexpr int kMaxTensorMapRank = 5;
+constexpr int kMostTensorMapRank = kMaxTensorMapRank;
 
 struct DeviceInfo {
   std::string arch;
@@ -32,8 +33,8 @@ struct DeviceInfo {
 // A kernel that is ready to launch in one context.
 struct Function {
   void* handle;
-  int most_threads;
-  int most_shared_bytes;                      // Dynamic.
+  int max_threads;
+  int max_shared_bytes;                       // This counts dynamic shared memory only.
   std::optional<std::vector<size_t>> params;  // Their sizes, where the driver tells them.
   bool suits_graphs = false;                  // It is known not to let the next launch start early.
 };
@@ -63,8 +64,8 @@ struct Batch {
   size_t fill_count = 0, launch_count = 0;
   uint32_t kernel_mask = 0;  // Which of the op's kernels run.
   bool suits_graphs = true;  // Every kernel so far does.
-  Fill fills[kMostFills];
-  Launch launches[kMostKernels];
+  Fill fills[kMaxFills];
+  Launch launches[kMaxKernels];
 };
 
 // Dimensions are innermost first here, as the driver takes them.
@@ -72,8 +73,8 @@ struct TensorMap {
   uintptr_t address;
   const Dtype* dtype;
   int rank;
-  uint64_t shape[kMostTensorMapRank], stride_bytes[kMostTensorMapRank];
-  uint32_t box[kMostTensorMapRank];
+  uint64_t shape[kMaxTensorMapRank], stride_bytes[kMaxTensorMapRank];
+  uint32_t box[kMaxTensorMapRank];
   int64_t swizzle_bytes, l2_promotion_bytes;
   bool fill_nan;
 

@@ -8,7 +8,7 @@
 
 namespace artifact_loader {
 
-constexpr int kMostRank = 16;
+constexpr int kMaxRank = 16;
 
 // Device memory as the caller describes it. Strides are in elements; null means contiguous.
 struct Tensor {
@@ -31,8 +31,8 @@ class Call {
   struct Argument {
     Memory memory;
     int rank;
-    int64_t shape[kMostRank];
-    int64_t folded_shape[kMostDeclaredRank];
+    int64_t shape[kMaxRank];
+    int64_t folded_shape[kMaxDeclaredRank];
   };
 
   explicit Call(const Signature& signature)
@@ -113,7 +113,7 @@ class Call {
   bool lay_out_output(size_t index) {
     const TensorArgument& spec = signature_.tensors[index];
     if (!spec.output || has_tensor(index) || !spec.when.in(slots())) return false;
-    int64_t shape[kMostRank + kMostDeclaredRank];
+    int64_t shape[kMaxRank + kMaxDeclaredRank];
     int rank = 0;
     for (size_t axis = 0; axis < spec.shape.size(); ++axis) {
       if (static_cast<int>(axis) == spec.folded_axis) {
@@ -153,7 +153,7 @@ class Call {
       fail(spec.name, " is ", tensor.dtype->name, ", but ", spec.dtype.label, " is ",
            signature_.text_of(slots_[spec.dtype_given].bits));
     }
-    int64_t strides[kMostDeclaredRank];
+    int64_t strides[kMaxDeclaredRank];
     const bool empty = fold(spec, tensor, argument, strides);
     for (size_t axis = 0; axis < spec.shape.size(); ++axis) {
       const TensorArgument::Dimension& dimension = spec.shape[axis];
@@ -179,7 +179,7 @@ class Call {
                    int64_t* strides) {
     const int declared = spec.shape.size(), folded = spec.folded_axis;
     const int extra = tensor.rank - declared;
-    if (tensor.rank > kMostRank || (folded < 0 ? extra != 0 : extra < -1)) {
+    if (tensor.rank > kMaxRank || (folded < 0 ? extra != 0 : extra < -1)) {
       fail(spec.name, " has ", tensor.rank, " dimensions, but must be ", declared_shape(spec));
     }
     bool empty = false;
@@ -289,7 +289,7 @@ class Call {
 
   const Signature& signature_;
   Slots slots_;
-  Argument tensors_[kMostTensors];
+  Argument tensors_[kMaxTensors];
 };
 
 }  // namespace artifact_loader

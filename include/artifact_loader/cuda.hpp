@@ -134,7 +134,7 @@ class Cuda final : public Backend {
   }
 
   void encode(const TensorMap& map, const std::string& label, void* out) override {
-    static constexpr cuuint32_t kEveryElement[kMostTensorMapRank] = {1, 1, 1, 1, 1};
+    static constexpr cuuint32_t kEveryElement[kMaxTensorMapRank] = {1, 1, 1, 1, 1};
     const CUresult result = driver_.encode_tiled(
         static_cast<CUtensorMap*>(out), map_type(*map.dtype), map.rank,
         reinterpret_cast<void*>(map.address), map.shape, map.stride_bytes + 1, map.box,
@@ -224,7 +224,7 @@ class Cuda final : public Backend {
   }
 
  private:
-  static constexpr int kMostDevices = 256;
+  static constexpr int kMaxDevices = 256;
 
   Cuda() {
     const CUresult result = driver_.init(0);
@@ -270,7 +270,7 @@ class Cuda final : public Backend {
 
   // For the current context. The driver is asked only when the id is not the last that was seen.
   bool is_on(unsigned long long context_id, int device) {
-    if (device < 0 || device >= kMostDevices) return false;
+    if (device < 0 || device >= kMaxDevices) return false;
     if (last_seen_[device].load(std::memory_order_relaxed) == context_id + 1) return true;
     if (current_device() != device) return false;
     last_seen_[device] = context_id + 1;
@@ -279,7 +279,7 @@ class Cuda final : public Backend {
 
   // Retained for good, so that what is loaded in it stays.
   CUcontext primary(int device) {
-    if (device < 0 || device >= kMostDevices) fail("there is no GPU ", device);
+    if (device < 0 || device >= kMaxDevices) fail("there is no GPU ", device);
     CUcontext context = primaries_[device];
     if (!context) {
       RelaxedCapture relaxed(driver_);
@@ -330,9 +330,9 @@ class Cuda final : public Backend {
 
   CudaDriver driver_;
   std::mutex mutex_;
-  std::unordered_map<void*, bool> suits_graphs_;                  // By function.
-  std::atomic<unsigned long long> last_seen_[kMostDevices] = {};  // An id plus one.
-  std::atomic<CUcontext> primaries_[kMostDevices] = {};
+  std::unordered_map<void*, bool> suits_graphs_;                 // By function.
+  std::atomic<unsigned long long> last_seen_[kMaxDevices] = {};  // An id plus one.
+  std::atomic<CUcontext> primaries_[kMaxDevices] = {};
 };
 
 }  // namespace artifact_loader

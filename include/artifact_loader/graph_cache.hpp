@@ -37,11 +37,11 @@ class GraphCache {
  private:
   static constexpr uint32_t kCallsBeforeGraph = 32;  // It pays for its making after about as many.
   static constexpr uint32_t kCallsAloneBeforeGraph = 8;
-  static constexpr size_t kMostRoutes = 32, kMostShapes = 8;
-  static constexpr int kMostInProcess = 1024;
+  static constexpr size_t kMaxRoutes = 32, kMaxShapes = 8;
+  static constexpr int kMaxInProcess = 1024;
 
   // When it is full, a new key takes over the value of the key that has gone unused for longest.
-  template <typename Key, typename Value, size_t kMost>
+  template <typename Key, typename Value, size_t kMax>
   class Recent {
    public:
     // The value, and whether it was this key's already.
@@ -49,7 +49,7 @@ class GraphCache {
       for (Item& item : items_) {
         if (item.key == key) return use(item, true);
       }
-      if (items_.size() < kMost) return use(items_.emplace_back(Item{key, 0, {}}), false);
+      if (items_.size() < kMax) return use(items_.emplace_back(Item{key, 0, {}}), false);
       Item& oldest = *std::min_element(items_.begin(), items_.end(), [](Item& one, Item& other) {
         return one.last_use < other.last_use;
       });
@@ -105,7 +105,7 @@ class GraphCache {
     };
 
     void record(Backend& backend, const Batch& batch, Stream stream) {
-      if (++in_process_ <= kMostInProcess) {
+      if (++in_process_ <= kMaxInProcess) {
         graph_.reset(backend.record(batch, stream).release());
       } else {
         calls_ = 0;  // Others may have made room by the next time.
@@ -149,7 +149,7 @@ class GraphCache {
   static inline std::atomic<std::thread::id> last_thread_{std::thread::id()};
   static inline std::atomic<uint32_t> calls_alone_{0};
   std::mutex mutex_;
-  Recent<Route, Recent<uint64_t, Cached, kMostShapes>, kMostRoutes> routes_;
+  Recent<Route, Recent<uint64_t, Cached, kMaxShapes>, kMaxRoutes> routes_;
 };
 
 }  // namespace artifact_loader

@@ -108,7 +108,7 @@ class Hip final : public Backend {
     };
     const int shared =
         attribute(hip::kDeviceSharedBytesPerBlock, device) - get(hip::kFunctionStaticSharedBytes);
-    return {handle, get(hip::kFunctionMostThreads), shared, std::nullopt};
+    return {handle, get(hip::kFunctionMaxThreads), shared, std::nullopt};
   }
 
   // gfx1250 has them, but the releases of HIP that these declarations follow cannot ask for one.

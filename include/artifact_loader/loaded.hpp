@@ -95,12 +95,12 @@ class LoadedKernels {
     Launch& launch = batch.launches[batch.launch_count];
     int64_t threads = 1;
     for (int axis = 0; axis < 3; ++axis) {
-      launch.grid[axis] = within(grid[axis], kMostGrid[axis], symbol, "grid", axis);
-      launch.block[axis] = within(block[axis], function.most_threads, symbol, "block", axis);
+      launch.grid[axis] = within(grid[axis], kMaxGrid[axis], symbol, "grid", axis);
+      launch.block[axis] = within(block[axis], function.max_threads, symbol, "block", axis);
       threads *= block[axis];
       launch.cluster[axis] = 0;
       if (!(cluster[0] | cluster[1] | cluster[2])) continue;
-      launch.cluster[axis] = within(cluster[axis], kMostGrid[axis], symbol, "cluster", axis);
+      launch.cluster[axis] = within(cluster[axis], kMaxGrid[axis], symbol, "cluster", axis);
       if (grid[axis] % cluster[axis] != 0) {
         fail(symbol, ": grid[", axis, "] is ", grid[axis], ", which clusters of ", cluster[axis],
              " do not divide");
@@ -111,13 +111,13 @@ class LoadedKernels {
         fail(symbol, " needs clusters, and the runner launches no clusters on this GPU");
       launch.cluster = {};
     }
-    if (threads > function.most_threads) {
+    if (threads > function.max_threads) {
       fail(symbol, ": a block of ", threads, " threads is over its limit of ",
-           function.most_threads);
+           function.max_threads);
     }
-    if (shared_bytes < 0 || shared_bytes > function.most_shared_bytes) {
+    if (shared_bytes < 0 || shared_bytes > function.max_shared_bytes) {
       fail(symbol, ": ", shared_bytes, " bytes of dynamic shared memory were asked for, and this ",
-           "GPU has ", function.most_shared_bytes, " for it");
+           "GPU has ", function.max_shared_bytes, " for it");
     }
     launch.function = function.handle;
     launch.symbol = symbol.c_str();
@@ -137,7 +137,7 @@ class LoadedKernels {
   }
 
  private:
-  static constexpr int64_t kMostGrid[3] = {0x7fffffff, 0xffff, 0xffff};
+  static constexpr int64_t kMaxGrid[3] = {0x7fffffff, 0xffff, 0xffff};
 
   static uint32_t within(int64_t size, int64_t most, const std::string& symbol, const char* what,
                          int axis) {

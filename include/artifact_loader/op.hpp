@@ -135,15 +135,15 @@ class Op {
       : signature_(call_plan),
         program_(plan, signature_.program.end()),
         sm_count_(plan.index(program_.end())),
-        columns_(plan.list(kMostItems,
+        columns_(plan.list(kMaxItems,
                            [&] {
                              return ColumnValue{plan.index(signature_.variables.size()),
                                                 plan.integer(), plan.text()};
                            })),
         checks_(read_checks(plan, program_.end())),
         workspaces_(
-            plan.list(kMostItems, [&] { return Workspace{{plan, program_.end()}, plan.flag()}; })),
-        kernels_(plan.list(kMostKernels,
+            plan.list(kMaxItems, [&] { return Workspace{{plan, program_.end()}, plan.flag()}; })),
+        kernels_(plan.list(kMaxKernels,
                            [&] {
                              return Kernel(plan, program_.end(),
                                            signature_.tensors.size() + workspaces_.size());

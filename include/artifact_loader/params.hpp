@@ -12,17 +12,16 @@ namespace artifact_loader {
 
 class Params {
  public:
-  static constexpr int64_t kMostBytes = 32764;
+  static constexpr int64_t kMaxBytes = 32764;
 
   // `memory_count` is the number of tensors and workspaces.
   Params(PlanReader& plan, Slot end, size_t memory_count) {
-    sizes_ =
-        plan.list(kMostBytes, [&] { return static_cast<size_t>(plan.integer(1, kMostBytes)); });
+    sizes_ = plan.list(kMaxBytes, [&] { return static_cast<size_t>(plan.integer(1, kMaxBytes)); });
     for (size_t size : sizes_) {
       offsets_.push_back(bytes_);
       bytes_ += (size + 7) / 8 * 8;
     }
-    plan.expect(bytes_ <= 8 * kMostBytes);
+    plan.expect(bytes_ <= 8 * kMaxBytes);
     const auto place = [&](int64_t bytes) -> size_t {
       const size_t param = plan.index(sizes_.size());
       return offsets_[param] + plan.integer(0, static_cast<int64_t>(sizes_[param]) - bytes);
@@ -32,20 +31,20 @@ class Params {
       plan.expect(static_cast<int>(list.size()) == rank);
       return list;
     };
-    integers_ = plan.list(kMostBytes, [&] {
+    integers_ = plan.list(kMaxBytes, [&] {
       const int64_t bytes = plan.integer(1, 8);
       return Integer{place(bytes),   bytes,          {plan, end},
                      plan.integer(), plan.integer(), plan.integer(1)};
     });
-    reals_ = plan.list(kMostBytes, [&] {
+    reals_ = plan.list(kMaxBytes, [&] {
       const bool single = plan.flag();
       return Real{place(single ? 4 : 8), single, {plan, end}};
     });
-    pointers_ = plan.list(kMostBytes, [&] {
+    pointers_ = plan.list(kMaxBytes, [&] {
       return Pointer{place(8), plan.index(memory_count), {plan, end}, plan.alignment()};
     });
-    maps_ = plan.list(kMostBytes, [&] {
-      const int rank = plan.integer(1, kMostTensorMapRank);
+    maps_ = plan.list(kMaxBytes, [&] {
+      const int rank = plan.integer(1, kMaxTensorMapRank);
       return Map{place(kTensorMapBytes),
                  plan.index(memory_count),
                  plan.text(),

@@ -15,8 +15,8 @@
 namespace artifact_loader {
 
 constexpr int64_t kPlanFormat = 2;
-constexpr int64_t kLeast = std::numeric_limits<int64_t>::min();
-constexpr int64_t kMost = std::numeric_limits<int64_t>::max();
+constexpr int64_t kMin = std::numeric_limits<int64_t>::min();
+constexpr int64_t kMax = std::numeric_limits<int64_t>::max();
 
 class PlanReader {
  public:
@@ -26,7 +26,7 @@ class PlanReader {
     }
   }
 
-  int64_t integer(int64_t least = kLeast, int64_t most = kMost) {
+  int64_t integer(int64_t least = kMin, int64_t most = kMax) {
     int64_t value = 0;
     auto [end, error] = std::from_chars(rest_.data(), rest_.data() + rest_.size(), value);
     size_t length = end - rest_.data();

@@ -16,8 +16,8 @@
 namespace artifact_loader {
 
 using Slot = uint32_t;
-constexpr size_t kMostSlots = 1 << 20;
-constexpr size_t kMostItems = 1024;
+constexpr size_t kMaxSlots = 1 << 20;
+constexpr size_t kMaxItems = 1024;
 
 enum class Fault : int64_t { kNone, kUnset, kDivisionByZero, kOverflow };
 
@@ -84,7 +84,7 @@ class Program {
   // Its slots follow those of the program that it builds on, which end at `first`.
   Program(PlanReader& plan, Slot first) : first_(first) {
     plan.integer(first, first);
-    for (int64_t left = plan.integer(0, kMostSlots); left > 0; --left) {
+    for (int64_t left = plan.integer(0, kMaxSlots); left > 0; --left) {
       Slot slot = end();
       Opcode opcode = plan.choice(Opcode::kSqrt);
       if (opcode == Opcode::kConstant) {
@@ -159,7 +159,7 @@ class Program {
   // Rounds as Python does, where C++ rounds toward zero.
   static Value divide(Opcode opcode, int64_t a, int64_t b) {
     if (b == 0) return {0, Fault::kDivisionByZero};
-    if (a == kLeast && b == -1) {
+    if (a == kMin && b == -1) {
       return {0, opcode == Opcode::kModulo ? Fault::kNone : Fault::kOverflow};
     }
     const int64_t quotient = a / b, remainder = a % b;
@@ -189,7 +189,7 @@ struct Labelled {
   std::string label;
 };
 
-inline std::vector<Labelled> read_labelled(PlanReader& plan, Slot end, size_t most = kMostItems) {
+inline std::vector<Labelled> read_labelled(PlanReader& plan, Slot end, size_t most = kMaxItems) {
   return plan.list(most, [&] { return Labelled(plan, end); });
 }
 
@@ -215,7 +215,7 @@ struct Check {
 };
 
 inline std::vector<Check> read_checks(PlanReader& plan, Slot end) {
-  return plan.list(kMostItems, [&] { return Check(plan, end); });
+  return plan.list(kMaxItems, [&] { return Check(plan, end); });
 }
 
 }  // namespace artifact_loader

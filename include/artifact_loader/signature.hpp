@@ -10,8 +10,8 @@
 
 namespace artifact_loader {
 
-constexpr size_t kMostTensors = 64;
-constexpr size_t kMostDeclaredRank = 8;
+constexpr size_t kMaxTensors = 64;
+constexpr size_t kMaxDeclaredRank = 8;
 
 // A scalar argument or a column.
 struct Variable {
@@ -67,7 +67,7 @@ struct TensorArgument {
         itemsize(plan.index(end)),
         rank(plan.index(end)),
         when(plan, end),
-        shape(plan.list(kMostDeclaredRank, [&] { return Dimension(plan, end); })),
+        shape(plan.list(kMaxDeclaredRank, [&] { return Dimension(plan, end); })),
         folded_axis(plan.integer(-1, static_cast<int64_t>(shape.size()) - 1)) {}
 
   std::string name;
@@ -137,10 +137,10 @@ struct Signature {
   Signature(std::string_view call_plan, PlanReader reader)
       : plan(call_plan), family(reader.text()), program(reader, 0) {
     const Slot end = program.end();
-    texts = reader.list(kMostSlots, [&] { return Text{reader.text(), reader.integer(0)}; });
-    variables = reader.list(kMostItems, [&] { return Variable(reader, end); });
-    tensors = reader.list(kMostTensors, [&] { return TensorArgument(reader, end); });
-    arguments = reader.list(kMostItems, [&] {
+    texts = reader.list(kMaxSlots, [&] { return Text{reader.text(), reader.integer(0)}; });
+    variables = reader.list(kMaxItems, [&] { return Variable(reader, end); });
+    tensors = reader.list(kMaxTensors, [&] { return TensorArgument(reader, end); });
+    arguments = reader.list(kMaxItems, [&] {
       bool is_tensor = reader.flag();
       return Argument{is_tensor, reader.index(is_tensor ? tensors.size() : variables.size())};
     });
@@ -178,7 +178,7 @@ class Guards {
   static constexpr size_t kPerWord = 31;
 
   Guards(const Signature& signature, PlanReader plan) : program_(plan, signature.program.end()) {
-    results_ = plan.list(kMostSlots, [&] { return plan.index(program_.end()); });
+    results_ = plan.list(kMaxSlots, [&] { return plan.index(program_.end()); });
     plan.finish();
   }
 

@@ -169,8 +169,8 @@ class Lookup {
 
   Lookup(const Table& table, PlanReader plan) : table_(table), guards_(plan, 0) {
     const auto slot = [&] { return plan.index(guards_.end()); };
-    size_slots_ = plan.list(kMostSlots, slot);
-    results_ = plan.list(kMostSlots, slot);
+    size_slots_ = plan.list(kMaxSlots, slot);
+    results_ = plan.list(kMaxSlots, slot);
     plan.expect(size_slots_.size() == table.sizes.count);
     plan.finish();
   }

@@ -12,7 +12,7 @@ from kernel_meta.errors import InputError
 from kernel_meta.launch.call_plan import INT64_BOUNDS, CallPlan
 from kernel_meta.launch.launch_plan import launch_plan
 from kernel_meta.launch.program import Item, Program, encode
-from kernel_meta.resolve.resolver import GuardRows, Resolver
+from kernel_meta.resolve.resolver import Resolver
 from kernel_meta.resolve.rowsets import row_numbers
 from kernel_meta.table import plane_count
 
@@ -161,16 +161,8 @@ def default_namespace(family: str) -> str:
 
 
 def _ranks(resolver: Resolver, device: Device) -> dict[int, int]:
-    """Takes the resolver's choice away until no row is left. Any subset has the same order."""
-    ranks: dict[int, int] = {}
-    left, passing = resolver.device_rows(device).usable, GuardRows(resolver.everything, 0)
-    rank = 0
-    while left:
-        best = resolver.best(left, device, passing)
-        rank += 1
-        ranks.update(dict.fromkeys(row_numbers(best), rank))
-        left ^= best
-    return ranks
+    tiers = resolver.tiers(resolver.device_rows(device).usable, device)
+    return {number: rank for rank, rows in enumerate(tiers, 1) for number in row_numbers(rows)}
 
 
 def _braced(*items: object) -> str:

@@ -28,7 +28,7 @@ class CallPlan:
         self.program = Program()
         self._scalars = {scalar.name: scalar for scalar in signature.scalars}
         self.variables = [*self._scalars, *sorted(signature.columns.keys() - self._scalars.keys())]
-        """Scalar arguments, then the other columns."""
+        """The scalar arguments come first, and then the other columns."""
         self.tensors = [tensor.name for tensor in signature.tensors]
         self._given = {
             name: self.program.unset()

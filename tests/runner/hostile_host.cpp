@@ -12,8 +12,8 @@ using namespace artifact_loader;
 namespace {
 
 std::mt19937_64 generator(1);
-constexpr int64_t kEdges[] = {0,  1,   -1,  2,     3,       5,         8,         16,    63,
-                              64, 127, 257, 32764, 1 << 20, 1LL << 31, 1LL << 40, kMost, kLeast};
+constexpr int64_t kEdges[] = {0,  1,   -1,  2,     3,       5,         8,         16,   63,
+                              64, 127, 257, 32764, 1 << 20, 1LL << 31, 1LL << 40, kMax, kMin};
 
 bool one_in(int odds) { return generator() % odds == 0; }
 int64_t edge() { return kEdges[generator() % std::size(kEdges)]; }
@@ -70,13 +70,13 @@ void set_arguments(Call& call, bool extreme) {
   const Signature& signature = call.signature();
   for (size_t at = 0; at < signature.tensors.size(); ++at) {
     if (at >= 2 && !(extreme && one_in(5))) continue;
-    int64_t shape[kMostRank + 2], strides[kMostRank + 2];
+    int64_t shape[kMaxRank + 2], strides[kMaxRank + 2];
     std::fill(std::begin(shape), std::end(shape), 64);
-    for (int axis = 0; axis < kMostRank + 2; ++axis) {
+    for (int axis = 0; axis < kMaxRank + 2; ++axis) {
       strides[axis] = axis < 4 && !one_in(4) ? int64_t{1} << 6 * (3 - axis) : edge();
       if (extreme && one_in(8)) shape[axis] = edge();
     }
-    const int rank = extreme && one_in(4) ? generator() % (kMostRank + 3) - 1 : 4;
+    const int rank = extreme && one_in(4) ? generator() % (kMaxRank + 3) - 1 : 4;
     const Dtype* dtype =
         extreme && one_in(9) ? &kDtypes[generator() % std::size(kDtypes)] : kDtypes;
     call.set_tensor(

@@ -47,7 +47,7 @@ static_assert(hip::kCaptureStatusNone == hipStreamCaptureStatusNone);
 static_assert(hip::kEventDisableTiming == hipEventDisableTiming);
 static_assert(hip::kMemcpyDefault == hipMemcpyDefault);
 static_assert(hip::kCaptureModeRelaxed == hipStreamCaptureModeRelaxed);
-static_assert(hip::kFunctionMostThreads == HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
+static_assert(hip::kFunctionMaxThreads == HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
 static_assert(hip::kFunctionStaticSharedBytes == HIP_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES);
 static_assert(hip::kDeviceMultiprocessors == hipDeviceAttributeMultiprocessorCount);
 static_assert(hip::kDeviceSharedBytesPerBlock == hipDeviceAttributeMaxSharedMemoryPerBlock);

@@ -39,7 +39,7 @@ int shared_limit(int device) { return (machine().nvidia[device] == 80 ? 163 : 22
 template <typename Config>
 CUresult read_launch(const Config& config, CUfunction function, void** params, Work& work) {
   NEED(function_of(function).context == current(), INVALID_HANDLE);
-  NEED(static_cast<int>(config.sharedMemBytes) <= function_of(function).most_shared, INVALID_VALUE);
+  NEED(static_cast<int>(config.sharedMemBytes) <= function_of(function).max_shared, INVALID_VALUE);
   NEED(config.gridDimX && config.gridDimY && config.gridDimZ, INVALID_VALUE);
   work = work_for(function, params);
   work.grid[0] = config.gridDimX, work.grid[1] = config.gridDimY, work.grid[2] = config.gridDimZ;
@@ -231,10 +231,10 @@ CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute which, int v
   if (which == CU_FUNC_ATTRIBUTE_SHARED_MEMORY_MODE) {
     NEED(value == CU_SHARED_MEMORY_MODE_ALLOW_OVERSIZED_SHARED_MEMORY && m.nvidia[device] == 107,
          INVALID_VALUE);
-    return function.most_shared = kOversizedBytes - function.kernel.static_shared, CUDA_SUCCESS;
+    return function.max_shared = kOversizedBytes - function.kernel.static_shared, CUDA_SUCCESS;
   }
   NEED(value + function.kernel.static_shared <= shared_limit(device), INVALID_VALUE);
-  return function.most_shared = value, CUDA_SUCCESS;
+  return function.max_shared = value, CUDA_SUCCESS;
 }
 
 CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t* offset, size_t* size) {

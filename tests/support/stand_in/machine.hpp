@@ -25,7 +25,7 @@ struct Context {
 struct Function {
   Kernel kernel;
   Context* context;
-  int most_shared;
+  int max_shared;
 };
 
 struct Work {
