@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from operator import getitem
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from artifact_loader.store.fetcher import Fetcher, Pinned
 from kernel_meta.arch import Device, parse_device
@@ -13,6 +14,7 @@ from kernel_meta.caching import cached_property
 from kernel_meta.columns import Value, format_values
 from kernel_meta.errors import (
     AmbiguousRequest,
+    ArtifactError,
     KernelNotFound,
     LaunchError,
     RequestError,
@@ -22,6 +24,11 @@ from kernel_meta.model import Row
 from kernel_meta.resolve.resolver import Request, Resolver
 from kernel_meta.resolve.rowsets import row_numbers
 from kernel_meta.table import Table
+
+if TYPE_CHECKING:
+    import inspect
+
+    from artifact_loader.runtime.explaining import Explanation
 
 _MAX_CACHED_REQUESTS = 16384
 _PRELOAD_THREADS = 8
@@ -57,6 +64,11 @@ class Entry:
     @property
     def values(self) -> Mapping[str, Value]:
         return self.row.values
+
+    @property
+    def is_published(self) -> bool:
+        """False if its source listed it, but had no binary for it."""
+        return all(self.family.table.blob(kernel.sha256) for kernel in self.row.kernels)
 
     @property
     def is_local(self) -> bool:
@@ -107,8 +119,38 @@ class Support(NamedTuple):
         return self.availability != "absent"
 
 
+class _PerFamily:
+    """An attribute that each family takes from its table, and the class does not."""
+
+    def __init__(self, of_class: str | None, of_family: Callable[[Family], Any]) -> None:
+        self._of_class, self._of_family = of_class, of_family
+
+    def __get__(self, family: Family | None, owner: object = None) -> Any:
+        try:
+            return self._of_class if family is None else self._of_family(family)
+        except ArtifactError:  # Decorators read these too, and must work when no store does.
+            return self._of_class
+
+
+def _help_text(family: Family) -> str:
+    from artifact_loader.runtime import explaining
+
+    return explaining.help_text(family.table)
+
+
+def _signature(family: Family) -> inspect.Signature | None:
+    from artifact_loader.runtime import explaining, kernels
+
+    table = family.table
+    return explaining.python_signature(kernels.call_plan(table).signature) if table.call else None
+
+
 class Family:
-    """A call resolves an entry from its arguments, then fetches, verifies, loads and launches."""
+    __doc__ = _PerFamily(
+        "A call resolves an entry from its arguments, then fetches, verifies, loads and launches.",
+        _help_text,
+    )
+    __signature__ = _PerFamily(None, _signature)
 
     # As a slot, `__call__` can be each family's own native function, with no Python frame.
     __slots__ = ("__call__", "__dict__", "__weakref__")
@@ -123,6 +165,7 @@ class Family:
         self.fetcher = fetcher
         self._families = families
         self._entries: dict[int, Entry] = {}
+        self._logged: set[Entry] = set()
         # It is typed because 128.0 equals 128, and must be refused whatever was asked before.
         self._cached_resolve = lru_cache(_MAX_CACHED_REQUESTS, typed=True)(self._resolve)
         self.__call__ = self._first_call
@@ -170,11 +213,29 @@ class Family:
             entry = self.resolve(**request)
         except (KernelNotFound, AmbiguousRequest, LaunchError) as error:
             return Support(None, "absent", str(error))
-        if not all(self.table.blob(kernel.sha256) for kernel in entry.row.kernels):
+        if not entry.is_published:
             return Support(entry, "absent", f"{entry.symbol} was published without its binary")
         if entry.is_local:
             return Support(entry, "local", f"{entry.symbol} is local")
         return Support(entry, "remote", f"{entry.symbol} is fetched on first use")
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """What this call would launch, or why it would not. Only the table is ever fetched."""
+        from artifact_loader.runtime import explaining, kernels
+
+        entry, request = None, {}  # type: ignore[var-annotated]
+        try:
+            gpu, request = kernels.request_of(self._dispatcher, self.table, args, kwargs)
+            entry = self._choose(gpu.describe(), request)
+            if not entry.is_published:
+                raise KernelNotFound(f"{entry.symbol} was published without its binary")
+            launches = explaining.launches_of(self.table, entry.row, gpu, args, kwargs)
+        except (KernelNotFound, RequestError, LaunchError) as error:
+            return explaining.Explanation(entry, str(error), request, error=error)
+        fitting = map(self.entry, row_numbers(self.resolver.matching(request, gpu.describe())))
+        rivals = [one.row for one in fitting if one is not entry]
+        reason = explaining.why_chosen(self.table, entry.row, rivals)
+        return explaining.Explanation(entry, reason, request, launches)
 
     def select(self, /, arch: object = None, **request: Any) -> list[Entry]:
         """Every entry that fits. What is left out, `arch` too, may have any value."""
@@ -220,11 +281,24 @@ class Family:
             _torch_ops[name, self.pin] = register(self, self.table, name)
         return _torch_ops[name, self.pin]
 
-    def _first_call(self, /, *args: Any, **kwargs: Any) -> Any:
+    @cached_property
+    def _dispatcher(self) -> Callable[..., Any]:
         from artifact_loader import runtime
 
-        self.__call__ = runtime.dispatcher(self.table, lambda *asked: self._choose(*asked).load())
+        return runtime.dispatcher(self.table, lambda *asked: self._choose(*asked).load(), self._log)
+
+    def _first_call(self, /, *args: Any, **kwargs: Any) -> Any:
+        self.__call__ = self._dispatcher
         return self(*args, **kwargs)
+
+    def _log(self, /, *args: Any, **kwargs: Any) -> None:
+        # A program that has not imported logging cannot have asked for it.
+        logging = sys.modules.get("logging")
+        if logging and (log := logging.getLogger("artifact_loader")).isEnabledFor(logging.DEBUG):
+            explanation = self.explain(*args, **kwargs)
+            if explanation.entry not in self._logged:
+                self._logged.add(explanation.entry)
+                log.debug("%s: first launch\n%s", self.name, explanation)
 
     def _resolve(self, /, arch: object, **request: Any) -> Entry:
         return self._choose(parse_device(arch), request)

@@ -39,10 +39,14 @@ class LazyImport {
   PyObject* object_ = nullptr;
 };
 
-inline void set_launch_error(const std::string& message) {
+inline void set_error(nb::handle type, const std::string& message) {
   const nb::object text =
       nb::steal(PyUnicode_DecodeUTF8(message.data(), message.size(), "replace"));
-  PyErr_SetObject(imported("kernel_meta.errors", "LaunchError").ptr(), text.ptr());
+  PyErr_SetObject(type.ptr(), text.ptr());
+}
+
+inline void set_launch_error(const std::string& message) {
+  set_error(imported("kernel_meta.errors", "LaunchError"), message);
 }
 
 // Reports a Python exception as a fault in an argument. An interrupt passes through.

@@ -39,6 +39,11 @@ _SYMBOLS: dict[type[ast.AST], str] = {
     ast.Mult: "*",
     ast.FloorDiv: "//",
     ast.Mod: "%",
+    ast.LShift: "<<",
+    ast.RShift: ">>",
+    ast.BitAnd: "&",
+    ast.BitOr: "|",
+    ast.BitXor: "^",
     ast.Lt: "<",
     ast.LtE: "<=",
     ast.Gt: ">",
@@ -65,6 +70,13 @@ OPERATORS: dict[str, Callable[[int, int], int]] = {
     "max": max,
     # A share of the multiprocessors is never zero, or a persistent grid would skip its work.
     "share": lambda a, b: max(a // b, min(a, 1)),
+    # Past 64 the count only makes the result larger, and slower to find.
+    "<<": lambda a, b: a << min(b, 64),
+    ">>": operator.rshift,
+    "&": operator.and_,
+    "|": operator.or_,
+    "^": operator.xor,
+    "next_power_of_2": lambda a, _: 1 << max(a - 1, 0).bit_length(),
 }
 REAL_OPERATORS: dict[str, Callable[..., float]] = {
     "+.": operator.add,
@@ -168,6 +180,8 @@ def _apply(symbol: str, left: int, right: int) -> int:
         result = int(OPERATORS[symbol](left, right))
     except ZeroDivisionError:
         raise RequestError(f"an expression divides {left} by zero") from None
+    except ValueError:
+        raise RequestError(f"an expression shifts {left} by a negative count") from None
     if result not in _INT64:
         raise RequestError(f"{left} {symbol} {right} overflows 64 bits")
     return result
@@ -250,6 +264,10 @@ def _convert(node: ast.expr) -> Node:
             return _operation(_SYMBOLS[type(symbol)], (_convert(left), _convert(right)), _SHARES)
         case ast.UnaryOp(ast.USub(), operand):
             return Operation("-", (0, _convert(operand)))
+        case ast.UnaryOp(ast.Invert(), operand):
+            return Operation("-", (-1, _convert(operand)))
+        case ast.Call(ast.Name(id="next_power_of_2"), [operand], []):
+            return Operation("next_power_of_2", (_convert(operand), 0))
         case ast.UnaryOp(ast.Not(), operand):
             return Operation("==", (_convert(operand), 0))
         case ast.IfExp(condition, then, otherwise):
@@ -271,8 +289,9 @@ def _convert(node: ast.expr) -> Node:
         case ast.Call(ast.Name(id=function), [left, right], []) if function in _FUNCTIONS:
             return Operation(function, (_convert(left), _convert(right)))
     raise ValueError(
-        f"{ast.unparse(node)!r} is not allowed; use integers, names, + - * // %, comparisons, "
-        "and, or, not, if-else, cdiv(a, b), min(a, b) and max(a, b)"
+        f"{ast.unparse(node)!r} is not allowed; use integers, names, + - * // %, << >> & | ^ ~, "
+        "comparisons, and, or, not, if-else, cdiv(a, b), min(a, b), max(a, b) "
+        "and next_power_of_2(a)"
     )
 
 

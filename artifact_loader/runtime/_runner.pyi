@@ -7,6 +7,8 @@ _Convert = Callable[[str, Any], int]
 _Loader = Callable[[int], list[int]]
 _Sizes = int | Sequence[int]
 
+REHEARSED_ADDRESS: int
+
 class Kernel:
     def __init__(
         self,
@@ -18,6 +20,9 @@ class Kernel:
         /,
     ) -> None: ...
     def load(self, device: int, /) -> None: ...
+    def rehearse(
+        self, limits: Sequence[tuple[int, int]], values: tuple[Any, ...], names: tuple[str, ...], /
+    ) -> tuple[list[Any], list[Any]]: ...
     def as_function(self) -> Callable[..., Any]: ...
 
 class Dispatcher:
@@ -27,8 +32,12 @@ class Dispatcher:
         guard_plan: str,
         convert: _Convert,
         choose: Callable[[int, int, dict[str, int]], Callable[..., Any]],
+        observe: Callable[..., object],
         /,
     ) -> None: ...
+    def request(
+        self, values: tuple[Any, ...], names: tuple[str, ...], /
+    ) -> tuple[int, int, dict[str, int]]: ...
     def as_function(self) -> Callable[..., Any]: ...
 
 class RawKernel:

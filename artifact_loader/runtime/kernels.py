@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from artifact_loader.runtime import _runner
 from artifact_loader.runtime.gpus import CUDA, ROCM, Gpu, current_gpu
 from artifact_loader.runtime.images import Read, load_function
 from kernel_meta.arch import Device, driver_version_text, parse_target, runs_on
+from kernel_meta.caching import cached_property
 from kernel_meta.columns import Column, Value
 from kernel_meta.errors import KernelNotFound, LaunchError
 from kernel_meta.expression import as_integer, text_of
@@ -22,6 +23,37 @@ from kernel_meta.table import Table
 
 Choose = Callable[[Device, dict[str, Value]], Callable[..., Any]]
 _MAX_CACHED_VALUES = 256
+
+
+class PastEntryLimit(KernelNotFound, LaunchError):
+    """The call is valid, but the entry that fits it cannot launch it."""
+
+
+class RepeatedMiss(KernelNotFound):
+    """A miss that the runner remembered. Its words are worked out only if somebody reads them."""
+
+    __init__ = Exception.__init__
+
+    @cached_property
+    def _explained(self) -> KernelNotFound:
+        choose, *asked = vars(BaseException)["args"].__get__(self)
+        try:
+            choose(*asked)
+        except KernelNotFound as error:
+            return error
+        return KernelNotFound("no entry fits")
+
+    args = property(lambda self: self._explained.args)
+    nearest = property(lambda self: self._explained.nearest)
+
+    def __str__(self) -> str:
+        return str(self._explained)
+
+    def __repr__(self) -> str:
+        return repr(self._explained)
+
+    def __reduce__(self) -> Any:
+        return self._explained.__reduce__()
 
 
 def load_kernel(table: Table, row: Row, read: Read) -> Callable[..., Any]:
@@ -51,7 +83,9 @@ def load_kernel(table: Table, row: Row, read: Read) -> Callable[..., Any]:
         raw.load(gpu.number)
         return raw
     plan = call_plan(table)
-    kernel = _runner.Kernel(plan.text, launch_plan(plan, row), _encoder(table.columns), load, kind)
+    kernel = _runner.Kernel(
+        plan.text, launch_plan(plan, row), value_encoder(table.columns), load, kind
+    )
     kernel.load(gpu.number)
     return kernel.as_function()
 
@@ -62,15 +96,30 @@ def load_here(kernel: Callable[..., Any]) -> None:
     native.load(current_gpu().number)
 
 
-def dispatcher(table: Table, choose: Choose) -> Callable[..., Any]:
-    """The family's call. `choose` runs once for each kind of request, on the tensors' GPU."""
+def dispatcher(
+    table: Table, choose: Choose, observe: Callable[..., object] = lambda *_, **__: None
+) -> Callable[..., Any]:
+    """The family's call. `choose` runs once for each kind of request, on the tensors' GPU.
+
+    `observe` then gets the arguments of that call, before it is launched.
+    """
     plan = call_plan(table)
 
     def on_miss(kind: int, number: int, request: dict[str, int]) -> Callable[..., Any]:
         return choose(Gpu(kind, number).describe(), _decode(table.columns, request))
 
     guards = plan.guard_plan(table.guards)
-    return _runner.Dispatcher(plan.text, guards, _encoder(table.columns), on_miss).as_function()
+    return _runner.Dispatcher(
+        plan.text, guards, value_encoder(table.columns), on_miss, observe
+    ).as_function()
+
+
+def request_of(
+    call: Any, table: Table, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Gpu, dict[str, Value]]:
+    """What a result of `dispatcher` would ask for these arguments."""
+    kind, number, request = call.__self__.request((*args, *kwargs.values()), tuple(kwargs))
+    return Gpu(kind, number), _decode(table.columns, request)
 
 
 _plans: weakref.WeakKeyDictionary[Table, CallPlan] = weakref.WeakKeyDictionary()
@@ -87,7 +136,7 @@ def call_plan(table: Table) -> CallPlan:
     return _plans[table]
 
 
-def _encoder(columns: Mapping[str, Column]) -> Callable[[str, Any], int]:
+def value_encoder(columns: Mapping[str, Column]) -> Callable[[str, Any], int]:
     """The runner holds every column as an integer. It asks this about text and foreign booleans."""
 
     @functools.lru_cache(_MAX_CACHED_VALUES, typed=True)

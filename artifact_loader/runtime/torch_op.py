@@ -20,6 +20,8 @@ from kernel_meta.table import Table
 
 _SCHEMA_TYPES = {"int": "SymInt", "bool": "bool", "float": "float", "str": "str", "dtype": "str"}
 _SYMBOLIC_OPERATORS: dict[str, Any] = {**OPERATORS, "min": torch.sym_min, "max": torch.sym_max}
+_SYMBOLIC_OPERATORS["<<"] = lambda a, b: a * 2**b
+_SYMBOLIC_OPERATORS[">>"] = lambda a, b: a // 2**b
 
 # An op that mutates must return the same number of tensors on every call, and none of its own
 # arguments. This shape, of a rank that no output can have, stands for one that it did not make.
@@ -186,6 +188,17 @@ def _schema(signature: Signature, names: list[str], written: list[str], output_c
     ]
     results = "Tensor" if output_count == 1 else f"({', '.join(['Tensor'] * output_count)})"
     return f"({', '.join(declared)}) -> {results}"
+
+
+def _next_power_of_2(size: Any, _: Any) -> int:
+    """Comparisons tie a compiled graph to a range of sizes, where `int` would tie it to one."""
+    power = 1
+    while power < size:
+        power *= 2
+    return power
+
+
+_SYMBOLIC_OPERATORS["next_power_of_2"] = _next_power_of_2
 
 
 def _apply(symbol: str, left: Any, right: Any) -> Any:

@@ -1,4 +1,4 @@
-// The runner's one exception, and arithmetic that raises it in place of wrapping around.
+// The runner's exceptions, and arithmetic that raises one in place of wrapping around.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,12 @@ namespace artifact_loader {
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
+};
+
+// The call may be valid, but no entry serves it.
+class KernelNotFound : public Error {
+ public:
+  using Error::Error;
 };
 
 template <typename... Parts>

@@ -55,7 +55,9 @@ class Op {
     program_.reset(slots.data());
     slots[sm_count_] = {instance.sm_count, Fault::kNone};
     program_.run(slots.data());
-    for (const Check& check : checks_) check.require(slots.data());
+    demand([&] {
+      for (const Check& check : checks_) check.require(slots.data());
+    });
 
     Batch batch;
     Scratch<Memory, 32> memories(tensor_count + workspaces_.size());
@@ -74,17 +76,19 @@ class Op {
     Scratch<void*, 256> pointers(param_count_);
     char* next_byte = buffer.data();
     void** next_pointer = pointers.data();
-    for (size_t at = 0; at < kernels_.size(); ++at) {
-      const Kernel& kernel = kernels_[at];
-      if (!kernel.when.in(slots.data())) continue;
-      Launch* launch = loaded_.add(batch, instance, at, kernel.geometry(slots.data()));
-      if (!launch) continue;
-      kernel.params.pack(slots.data(), memories.data(), scope.backend, next_byte, next_pointer);
-      launch->params = next_pointer;
-      launch->param_bytes = {next_byte, kernel.params.buffer_bytes()};
-      next_byte += kernel.params.buffer_bytes();
-      next_pointer += kernel.params.sizes().size();
-    }
+    demand([&] {
+      for (size_t at = 0; at < kernels_.size(); ++at) {
+        const Kernel& kernel = kernels_[at];
+        if (!kernel.when.in(slots.data())) continue;
+        Launch* launch = loaded_.add(batch, instance, at, kernel.geometry(slots.data()));
+        if (!launch) continue;
+        kernel.params.pack(slots.data(), memories.data(), scope.backend, next_byte, next_pointer);
+        launch->params = next_pointer;
+        launch->param_bytes = {next_byte, kernel.params.buffer_bytes()};
+        next_byte += kernel.params.buffer_bytes();
+        next_pointer += kernel.params.sizes().size();
+      }
+    });
     instance.submit(scope.backend, batch, stream, host);
   }
 
@@ -154,6 +158,14 @@ class Op {
       buffer_bytes_ += kernel.params.buffer_bytes();
       param_count_ += kernel.params.sizes().size();
     }
+  }
+
+  // The call has passed its signature by now, so what fails here is a limit of this entry.
+  template <typename Checks>
+  static void demand(Checks checks) try {
+    checks();
+  } catch (const Error& error) {
+    throw KernelNotFound(error.what());
   }
 
   std::vector<LoadedKernels::Declared> declared() const {

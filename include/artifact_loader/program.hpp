@@ -19,7 +19,7 @@ using Slot = uint32_t;
 constexpr size_t kMaxSlots = 1 << 20;
 constexpr size_t kMaxItems = 1024;
 
-enum class Fault : int64_t { kNone, kUnset, kDivisionByZero, kOverflow };
+enum class Fault : int64_t { kNone, kUnset, kDivisionByZero, kOverflow, kNegativeShift };
 
 struct Value {
   int64_t bits;
@@ -44,9 +44,10 @@ struct Value {
   }
 
   [[noreturn, gnu::cold, gnu::noinline]] void refuse(const std::string& what) const {
-    fail(what, fault == Fault::kUnset      ? " needs a column that the call does not give"
-               : fault == Fault::kOverflow ? " overflows 64 bits"
-                                           : " divides by zero");
+    fail(what, fault == Fault::kUnset           ? " needs a column that the call does not give"
+               : fault == Fault::kOverflow      ? " overflows 64 bits"
+               : fault == Fault::kNegativeShift ? " shifts by a negative count"
+                                                : " divides by zero");
   }
 };
 
@@ -71,6 +72,12 @@ enum class Opcode : uint32_t {
   kMin,
   kMax,
   kShare,
+  kShiftLeft,
+  kShiftRight,
+  kAnd,
+  kOr,
+  kXor,
+  kNextPowerOf2,
   kReal,
   kRealAdd,
   kRealSubtract,
@@ -142,6 +149,11 @@ class Program {
       case Opcode::kGreaterEqual: result = a >= b; break;
       case Opcode::kEqual: result = a == b; break;
       case Opcode::kNotEqual: result = a != b; break;
+      case Opcode::kAnd: result = a & b; break;
+      case Opcode::kOr: result = a | b; break;
+      case Opcode::kXor: result = a ^ b; break;
+      case Opcode::kShiftLeft: case Opcode::kShiftRight: return shift(opcode, a, b);
+      case Opcode::kNextPowerOf2: return shift(Opcode::kShiftLeft, 1, a > 1 ? 64 - __builtin_clzll(a - 1) : 0);
       case Opcode::kReal: return Value::of_real(static_cast<double>(a));
       case Opcode::kRealAdd: return Value::of_real(left.real() + right.real());
       case Opcode::kRealSubtract: return Value::of_real(left.real() - right.real());
@@ -154,6 +166,15 @@ class Program {
     }
     // clang-format on
     return {result, overflow ? Fault::kOverflow : Fault::kNone};
+  }
+
+  static Value shift(Opcode opcode, int64_t a, int64_t count) {
+    if (count < 0) return {0, Fault::kNegativeShift};
+    if (opcode == Opcode::kShiftRight) return {a >> std::min<int64_t>(count, 63), Fault::kNone};
+    int64_t result;
+    const __int128 factor = __int128{1} << std::min<int64_t>(count, 64);
+    if (__builtin_mul_overflow(a, factor, &result)) return {0, Fault::kOverflow};
+    return {result, Fault::kNone};
   }
 
   // Rounds as Python does, where C++ rounds toward zero.

@@ -151,39 +151,46 @@ struct Signature {
   }
 };
 
-// A family's distinct guards, from its guard plan. Their truth and the columns decide the entry.
+// What a family's guards can tell of a call, from its guard plan. That and the columns decide the
+// entry. Guards mostly compare a few expressions with many constants, so each expression is worked
+// out once and placed among its thresholds.
 class Guards {
  public:
   Guards(const Signature& signature, std::string_view guard_plan)
       : Guards(signature, PlanReader(guard_plan)) {}
 
-  size_t word_count() const { return (results_.size() + kPerWord - 1) / kPerWord; }
+  size_t word_count() const { return terms_.size(); }
 
-  // Writes two bits for each guard: false, true or faulty.
+  // Calls that get the same words pass the same guards.
   void evaluate(const Value* call_slots, int64_t* words) const {
-    if (results_.empty()) return;
+    if (terms_.empty()) return;
     Slots slots(program_.end());
     std::copy_n(call_slots, program_.first(), slots.data());
     program_.reset(slots.data());
     program_.run(slots.data());
-    std::fill_n(words, word_count(), 0);
-    for (size_t at = 0; at < results_.size(); ++at) {
-      const Value& result = slots[results_[at]];
-      int64_t state = result.fault != Fault::kNone ? 2 : result.bits != 0;
-      words[at / kPerWord] |= state << (at % kPerWord * 2);
+    for (const auto& [slot, cuts] : terms_) {
+      const Value& value = slots[slot];
+      *words++ = value.fault != Fault::kNone
+                     ? -static_cast<int64_t>(value.fault)
+                     : std::upper_bound(cuts.begin(), cuts.end(), value.bits) - cuts.begin();
     }
   }
 
  private:
-  static constexpr size_t kPerWord = 31;
+  struct Term {
+    Slot slot;
+    std::vector<int64_t> cuts;  // A comparison's outcome can change only at these, which ascend.
+  };
 
   Guards(const Signature& signature, PlanReader plan) : program_(plan, signature.program.end()) {
-    results_ = plan.list(kMaxSlots, [&] { return plan.index(program_.end()); });
+    terms_ = plan.list(kMaxSlots, [&] {
+      return Term{plan.index(program_.end()), plan.list(kMaxSlots, [&] { return plan.integer(); })};
+    });
     plan.finish();
   }
 
   Program program_;
-  std::vector<Slot> results_;
+  std::vector<Term> terms_;
 };
 
 }  // namespace artifact_loader

@@ -19,11 +19,6 @@ namespace artifact_loader {
 
 constexpr int kTableFormat = 1;
 
-class KernelNotFound : public Error {
- public:
-  using Error::Error;
-};
-
 class AmbiguousRequest : public Error {
  public:
   using Error::Error;

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from kernel_meta import expression
 from kernel_meta.errors import InputError
+from kernel_meta.expression import Node, Operation
 from kernel_meta.launch.call import Scalar, Signature, Tensor, dimension_name
 from kernel_meta.launch.program import Item, Program, encode
 from kernel_meta.launch.scope import Columns
@@ -16,6 +17,8 @@ from kernel_meta.model import Json
 
 _TYPES = {"int": 0, "bool": 1, "float": 2, "str": 3, "dtype": 3}
 _STRIDES = {False: 0, True: 1, "any": 2}
+# How far past `c` the outcome of `term OPERATOR c` changes.
+_CUTS = {"<": [0], ">=": [0], "<=": [1], ">": [1], "==": [0, 1], "!=": [0, 1]}
 INT64_BOUNDS = (-(1 << 63), (1 << 63) - 1)
 
 
@@ -63,14 +66,20 @@ class CallPlan:
 
     def guard_plan(self, guards: Iterable[str]) -> str:
         program = Program(self.program)
-        results: list[Item] = [self.guard(program, guard) for guard in guards]
-        return encode(program.item, results)
+        cuts: dict[int, set[int]] = {}
+        for guard in guards:
+            for term, values in _thresholds(expression.specialize(self.guard(guard), {}, ())):
+                cuts.setdefault(program.tree(term), set()).update(values)
+        terms: list[Item] = [
+            (slot, [*sorted(values - {INT64_BOUNDS[1] + 1})]) for slot, values in cuts.items()
+        ]
+        return encode(program.item, terms)
 
-    def guard(self, program: Program, guard: str) -> int:
+    def guard(self, guard: str) -> Node:
         tree = expression.parse(guard)
-        for name in sorted(expression.names(tree) - program.names.keys()):
+        for name in sorted(expression.names(tree) - self.program.names.keys()):
             raise InputError(f"the guard {guard!r} uses {name!r}, which the call does not have")
-        return program.tree(tree)
+        return tree
 
     def _name_tensor_facts(self) -> None:
         for tensor in self.tensors:
@@ -154,3 +163,21 @@ class CallPlan:
             shape,
             (tensor.folded_axes or [-1])[0],
         )
+
+
+def _thresholds(condition: Node) -> Iterator[tuple[Node, list[int]]]:
+    """Terms, each with values: its truth changes only where a term reaches one of its values."""
+    match condition:
+        case int():
+            pass
+        case Operation("if", operands):
+            for operand in operands:
+                yield from _thresholds(operand)
+        case Operation("==" | "!=", (term, 0)):
+            yield from _thresholds(term)
+        case Operation(symbol, (term, int(bound))) if symbol in _CUTS:
+            yield term, [bound + past for past in _CUTS[symbol]]
+        case Operation(symbol, (int(bound), term)) if symbol in _CUTS:
+            yield term, [bound + 1 - past for past in _CUTS[symbol]]
+        case _:
+            yield condition, [0, 1]

@@ -42,7 +42,7 @@ class _Compiler:
                 (self._call.variables.index(name), as_integer(value), format_value(value))
             )
         if row.guard:
-            self._call.guard(program, row.guard)
+            self._call.guard(row.guard)
         checks = program.checks([row.guard] if row.guard else [], "this entry needs")
         for name, tree in self._trees.lets.items():
             if name in self._launch.let:

@@ -86,7 +86,7 @@ def test_a_keyword_forces_a_tuning_column(gpu, norm, inputs):
     assert [launch.symbol for launch in gpu.take()] == ["k0_1", "k0_0", "k0_0"]
 
 
-def test_a_miss_is_the_resolvers_error_and_is_not_remembered(gpu, norm):
+def test_a_miss_is_the_resolvers_error(gpu, norm):
     for _ in range(2):
         with pytest.raises(KernelNotFound, match="hidden"):
             norm.call(gpu.tensor((1, 32), "fp16"), gpu.tensor((32,), "fp16"))

@@ -1,6 +1,7 @@
 """The resolver's evaluator, the runner's, and Python itself give one answer."""
 
 import math
+import re
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,8 +18,10 @@ from tests.support.launching import SmallFamily
 
 EDGES = [0, 1, -1, 2, 7, -7, 1 << 31, 1 << 32, (1 << 63) - 1, -(1 << 63) + 1]
 NUMBERS = st.sampled_from([*EDGES, -(1 << 63)]) | st.integers(-50, 50)
-FORMS = [f"({{}} {symbol} {{}})" for symbol in "+ - * // % < <= > >= == != and or".split()]  # noqa: SIM905
+SYMBOLS = "+ - * // % < <= > >= == != and or << >> & | ^"
+FORMS = [f"({{}} {symbol} {{}})" for symbol in SYMBOLS.split()]
 FORMS += ["cdiv({}, {})", "min({}, {})", "max({}, {})", "({} if {} else {})", "(not {})", "(-{})"]
+FORMS += ["(~{})", "next_power_of_2({})"]
 EXPRESSIONS = st.recursive(
     st.sampled_from([*"abc", "sm_count"])
     | st.sampled_from([*map(str, EDGES), "'bf16'", "true", "(a < b <= c)"]),
@@ -35,7 +38,7 @@ def family_of(param):
     """).call
 
 
-@settings(max_examples=300)
+@settings(max_examples=500)
 @given(EXPRESSIONS, st.lists(st.tuples(NUMBERS, NUMBERS, NUMBERS), min_size=5, max_size=5))
 def test_both_evaluators_agree(gpu, text, inputs):
     family, x = family_of(f'{{ i64 = "{text}" }}'), gpu.tensor(())
@@ -45,9 +48,8 @@ def test_both_evaluators_agree(gpu, text, inputs):
                 expression.parse(text), dict(zip("abc", values, strict=True), sm_count=132)
             )
         except RequestError as error:
-            with pytest.raises(
-                LaunchError, match="overflows" if "overflows" in str(error) else "zero"
-            ):
+            cause = re.search("overflows|zero|negative count", str(error))[0]
+            with pytest.raises(LaunchError, match=cause):
                 family(x, *values)
         else:
             family(x, *values)
@@ -133,3 +135,12 @@ def test_both_agree_on_a_share_of_the_multiprocessors(gpu, text, value):
     if not expression.names(tree) <= values.keys():
         tree = EntryTrees(lets, {"wide": True}).specialize(tree)
     assert expression.evaluate(tree, values | {"total": 133}) == value
+
+
+def test_shifts_masks_and_powers_of_two(gpu):
+    texts = ["next_power_of_2(a)", "a << b", "a >> b", "a & ~c", "a | c", "a ^ c"]
+    family = family_of(", ".join(f'{{ i64 = "{text}" }}' for text in texts))
+    for a, power in [(-9, 1), (0, 1), (1, 1), (2, 2), (3, 4), (4096, 4096), (4097, 8192)]:
+        family(gpu.tensor(()), a, 3, 15)
+        wanted = struct.pack("6q", power, a << 3, a >> 3, a & ~15, a | 15, a ^ 15)
+        assert b"".join(gpu.take()[0].params) == wanted

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import tomllib
+from types import SimpleNamespace
 
 from artifact_loader import Registry, runtime
 from artifact_loader.build.family import build_family
 from artifact_loader.build.spec import read_spec
 from artifact_loader.demo import STARTER
+from artifact_loader.family import Family
 from artifact_loader.publish.publisher import publish
 from artifact_loader.runtime import _runner
 from artifact_loader.runtime.gpus import CUDA
@@ -60,6 +62,11 @@ class SmallFamily:
 
     def load(self, row):
         return runtime.load_kernel(self.table, row, self._read)
+
+    def as_family(self):
+        pinned = SimpleNamespace(table=self.table)
+        fetcher = SimpleNamespace(table=lambda *_: pinned, blob=lambda _, name: self._read(name))
+        return Family("op", "0" * 64, fetcher, {})
 
     def _read(self, sha256):
         self.reads.append(sha256)
