@@ -21,7 +21,8 @@ from kernel_meta.errors import (
     suggestion,
 )
 from kernel_meta.model import Row
-from kernel_meta.resolve.resolver import Request, Resolver
+from kernel_meta.resolve.matching import Request
+from kernel_meta.resolve.resolver import Resolver
 from kernel_meta.resolve.rowsets import row_numbers
 from kernel_meta.table import Table
 

@@ -4,14 +4,7 @@ The checks return plain JSON that passes them again unchanged. docs/launch.md is
 """
 
 from kernel_meta.launch.call import check_call, size_names
-from kernel_meta.launch.description import check_launch, check_row, constant_shared_bytes
+from kernel_meta.launch.description import check_launch
 from kernel_meta.launch.scope import check_guard
 
-__all__ = [
-    "check_call",
-    "check_guard",
-    "check_launch",
-    "check_row",
-    "constant_shared_bytes",
-    "size_names",
-]
+__all__ = ["check_call", "check_guard", "check_launch", "size_names"]

@@ -79,10 +79,6 @@ def dimension_name(dimension: int | str) -> str | None:
     return name if name.isidentifier() else None
 
 
-def folded_axes(tensor: Json) -> list[int]:
-    return Tensor(**tensor).folded_axes
-
-
 class Signature:
     """A checked `[call]`, with what follows from it."""
 

@@ -104,7 +104,9 @@ def read_launch(written: Any, signature: Signature, where: str) -> Launch:
 
 def check_launch(written: Any, call: Json | None, columns: Columns, where: str) -> dict[str, Any]:
     """Returns the description as a table stores it."""
-    launch = read_launch(written, _signature(call, columns, where), where)
+    if call is None:
+        raise InputError(f"{where} needs a [call] table that names the arguments")
+    launch = read_launch(written, Signature(call, columns, "call"), where)
     kernels = list(map(dict, written["kernels"]))
     for at, (kernel, read) in enumerate(zip(kernels, launch.kernels, strict=True)):
         for key in kernel.keys() & {"grid", "block", "cluster"}:
@@ -114,13 +116,8 @@ def check_launch(written: Any, call: Json | None, columns: Columns, where: str) 
     return {**written, "kernels": kernels}
 
 
-def check_row(row: Row, call: Json | None, columns: Columns) -> None:
-    """Raises BinaryError where an entry's description and its binaries disagree."""
-    if row.launch is not None:
-        read_row(row, _signature(call, columns, f"the launch of {row.symbol}"))
-
-
 def read_row(row: Row, signature: Signature) -> tuple[Launch, EntryTrees]:
+    """Raises BinaryError where an entry's description and its binaries disagree."""
     launch = read_launch(row.launch, signature, f"the launch of {row.symbol}")
     if len(launch.kernels) != len(row.kernels):
         raise BinaryError(
@@ -131,26 +128,6 @@ def read_row(row: Row, signature: Signature) -> tuple[Launch, EntryTrees]:
     for described, kernel in zip(launch.kernels, row.kernels, strict=True):
         _compare(described, kernel, trees)
     return launch, trees
-
-
-def constant_shared_bytes(row: Row) -> list[int]:
-    """Each kernel's dynamic shared memory, or 0 where it depends on the call. For a checked row."""
-    if row.launch is None:
-        return [kernel.shared_bytes for kernel in row.kernels]
-    launch = parse_record(Launch, row.launch, "launch")
-    trees = EntryTrees(launch.let, row.values)
-    return [
-        kernel.shared_bytes
-        if one.shared_bytes is None
-        else sum(trees.fixed([one.shared_bytes]) or [])
-        for one, kernel in zip(launch.kernels, row.kernels, strict=True)
-    ]
-
-
-def _signature(call: Json | None, columns: Columns, where: str) -> Signature:
-    if call is None:
-        raise InputError(f"{where} needs a [call] table that names the arguments")
-    return Signature(call, columns, "call")
 
 
 def _read_kernel(kernel: KernelLaunch, scope: Scope, where: str) -> list[Param]:

@@ -12,7 +12,7 @@ from kernel_meta.userfiles import parse_record, parse_value
 
 INTEGER_BYTES = {"bool": 1} | {f"{s}{bits}": bits // 8 for s in "iu" for bits in (8, 16, 32, 64)}
 REAL_BYTES = {"f32": 4, "f64": 8}
-_BYTES = {"pointer": 8, "tensor_map": 128, **INTEGER_BYTES, **REAL_BYTES}
+FIELD_BYTES = {"pointer": 8, "tensor_map": 128, **INTEGER_BYTES, **REAL_BYTES}
 # CUDA 13's cuda.h aligns a tensor map to 128. Tables mean 64 wherever they give no offset.
 _MAP_ALIGNMENT, _STORED_MAP_ALIGNMENT = 128, 64
 _TENSOR_MAP_RANK = 5
@@ -81,7 +81,9 @@ def expand(param: Any) -> Any:
 def kind_of(param: Json, where: str = "a parameter") -> str:
     kinds = [key for key in param if key in _RECORDS]
     if len(kinds) != 1:
-        raise InputError(f"{where} needs exactly one of the keys {', '.join(_BYTES)} and struct")
+        raise InputError(
+            f"{where} needs exactly one of the keys {', '.join(FIELD_BYTES)} and struct"
+        )
     return kinds[0]
 
 
@@ -108,8 +110,8 @@ def read_param(
         if not (key != "at") <= table[key] < 1 << 31:
             raise InputError(f"{where}.{key} is out of range: {table[key]}")
     if kind != "struct":
-        alignment = min(_BYTES[kind], map_alignment)
-        return Param(_BYTES[kind], alignment, record.at, [Field(0, kind, record)])
+        alignment = min(FIELD_BYTES[kind], map_alignment)
+        return Param(FIELD_BYTES[kind], alignment, record.at, [Field(0, kind, record)])
     if depth >= limits.STRUCT_DEPTH:
         raise InputError(f"{where} nests over the limit of {limits.STRUCT_DEPTH}")
     end, alignment = 0, 1
@@ -194,15 +196,3 @@ def _check_tensor_map(field: TensorMap, scope: Scope, where: str) -> None:
 
 def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
-
-
-def layout(param: Any) -> Any:
-    """`read_param`, with each field as JSON."""
-    read = read_param(param)
-    fields: list[Any] = [
-        (at, kind, {kind if k == "value" else k: v for k, v in one._asdict().items() if v})
-        for at, kind, one in read.fields
-    ]
-    for (_, kind, field), one in zip(fields, read.fields, strict=True):
-        field[kind] = one.param.value
-    return read._replace(fields=fields)

@@ -11,14 +11,10 @@ from hypothesis import strategies as st
 
 from kernel_meta.columns import Column
 from kernel_meta.errors import BinaryError, InputError
-from kernel_meta.launch import (
-    check_call,
-    check_launch,
-    check_row,
-    constant_shared_bytes,
-    size_names,
-)
+from kernel_meta.launch import check_call, check_launch, size_names
+from kernel_meta.launch.call import Signature
 from kernel_meta.launch.call_plan import CallPlan
+from kernel_meta.launch.description import read_row
 from kernel_meta.launch.launch_plan import launch_plan
 from kernel_meta.model import Kernel, Row
 from tests.support.launching import documented_example, native_kernel
@@ -118,13 +114,12 @@ def test_a_wrong_kernel_is_refused(changes, message):
 )
 def test_a_launch_that_differs_from_its_binary_is_refused(row, message):
     with pytest.raises(BinaryError, match=message):
-        check_row(row, CALL, COLUMNS)
+        read_row(row, Signature(CALL, COLUMNS, "call"))
 
 
 def test_shared_memory_is_known_unless_it_depends_on_the_call():
-    rows = [row_of(KERNEL | {"shared_bytes": size}) for size in ("bytes", "bytes * n")]
-    rows.append(row_of(KERNEL, shared_bytes=96))
-    assert list(map(constant_shared_bytes, rows)) == [[512], [0], [96]]
+    _, trees = read_row(row_of(KERNEL), Signature(CALL, COLUMNS, "call"))
+    assert [trees.fixed([size]) for size in ("bytes", "bytes * n", 96)] == [[512], None, [96]]
 
 
 def places_in(value):
