@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 import time
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -181,11 +182,20 @@ def summarize(parts: Sequence[Part]) -> list[dict[str, Any]]:
 
 def describe(families: Sequence[dict[str, Any]], *last_lines: str) -> str:
     lines = [
-        f"{one['family']}: {counted(one['blobs'], 'blob')}, {format_size(one['blob_bytes'])}"
-        for one in families
+        f"{name}: {counted(one['blobs'], 'blob')}, {format_size(one['blob_bytes'])}"
+        for name, one in zip(
+            labels((f["family"], f["pin"]) for f in families), families, strict=True
+        )
         if one["blobs"]
     ]
     return "\n".join([*lines, *last_lines])
+
+
+def labels(pins: Iterable[tuple[str, str]]) -> list[str]:
+    """Names each family, with the start of its pin where there are several releases of it."""
+    pins = list(pins)
+    releases = Counter(name for name, _ in pins)
+    return [f"{name} {pin[:12]}" if releases[name] > 1 else name for name, pin in pins]
 
 
 def describe_release(release: Release) -> str:

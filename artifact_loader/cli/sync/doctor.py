@@ -6,13 +6,13 @@ import argparse
 import os
 import shutil
 import tempfile
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from artifact_loader.cli.output import add_manifests_option, chosen_manifests, report
+from artifact_loader.cli.selecting import labels
 from artifact_loader.manifest import Manifest
 from artifact_loader.registry import Registry
 from artifact_loader.settings import Settings, read_settings
@@ -35,43 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     settings = read_settings()
     problems: list[str] = []
-
-    def attempt(subject: str, describe: Callable[[], str]) -> str:
-        try:
-            return describe()
-        except ArtifactError as error:
-            problems.append(subject)
-            return f"FAILED: {error}"
-
     devices, gpus = _gpus()
     found: dict[str, Any] = {"settings": _settings(settings), "gpus": gpus}
     manifests = chosen_manifests(args, settings, required=False)
     registries = [Registry(one, settings._replace(trusted_keys=())) for one in manifests]
     if registries:
-        sources = Sources.of(registries, fills_cache=False)
-        found["manifest"] = {}
-        for number, registry in enumerate(registries, 1):
-            name = registry.manifest.name or registry.manifest.path
-            subject = f"signature {number}, of {name}" if len(registries) > 1 else "signature"
-            found["manifest"][subject] = attempt(subject, partial(_signer, registry, settings))
-        asked: dict[str, tuple[Store, set[str]]] = {}
-        for registry in registries:
-            for store in registry.stores:
-                _, pins = asked.setdefault(store.location, (store, set()))
-                pins.update(registry.manifest.pins.values())
-        found["stores"] = {
-            location: attempt(location, partial(_store, store, pins, settings))
-            for location, (store, pins) in asked.items()
-        }
-        for remote in sources.remote_by_pin.values():
-            # Asking again would only wait again.
-            remote[:] = [store for store in remote if store.location not in problems]
-        pinned = {item: manifest for manifest in manifests for item in manifest.pins.items()}
-        releases, found["families"] = Counter(name for name, _ in pinned), {}
-        for (name, pin), manifest in pinned.items():
-            subject = f"{name} {pin[:12]}" if releases[name] > 1 else name
-            describe = partial(_family, name, manifest, sources, devices)
-            found["families"][subject] = attempt(subject, describe)
+        found |= _try_manifests(registries, settings, devices, problems)
     lines = [
         line
         for section, items in found.items()
@@ -79,6 +48,37 @@ def run(args: argparse.Namespace) -> int:
     ]
     report(args, found | {"problems": problems}, "\n".join(lines))
     return 1 if problems else 0
+
+
+def _try_manifests(
+    registries: Sequence[Registry], settings: Settings, devices: list[Device], problems: list[str]
+) -> dict[str, dict[str, str]]:
+    def attempt(subject: str, describe: Callable[[], str]) -> str:
+        try:
+            return describe()
+        except ArtifactError as error:
+            problems.append(subject)
+            return f"FAILED: {error}"
+
+    signatures, asked = {}, dict[str, tuple[Store, set[str]]]()
+    for number, registry in enumerate(registries, 1):
+        name = registry.manifest.name or registry.manifest.path
+        subject = f"signature {number}, of {name}" if len(registries) > 1 else "signature"
+        signatures[subject] = attempt(subject, partial(_signer, registry, settings))
+        for store in registry.stores:
+            _, pins = asked.setdefault(store.location, (store, set()))
+            pins.update(registry.manifest.pins.values())
+    stores = {at: attempt(at, partial(_store, *one, settings)) for at, one in asked.items()}
+    sources = Sources.of(registries, fills_cache=False)
+    for remote in sources.remote_by_pin.values():
+        # Asking again would only wait again.
+        remote[:] = [store for store in remote if store.location not in problems]
+    pinned = {item: one.manifest for one in registries for item in one.manifest.pins.items()}
+    families = {
+        label: attempt(label, partial(_family, name, pinned[name, pin], sources, devices))
+        for label, (name, pin) in zip(labels(pinned), pinned, strict=True)
+    }
+    return {"manifest": signatures, "stores": stores, "families": families}
 
 
 def _settings(settings: Settings) -> dict[str, str]:

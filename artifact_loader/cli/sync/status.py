@@ -39,10 +39,9 @@ def run(args: argparse.Namespace) -> int:
     files = list(cached_files(settings.cache))
     size = sum(file.size for file in files)
     families = _families(args, registries) if registries else []
-    releases = Counter(family["family"] for family in families)
+    names = selecting.labels((family["family"], family["pin"]) for family in families)
     lines = [f"cache {settings.cache}: {len(files)} files, {format_size(size)}"]
-    for family in families:
-        name = family["family"] + f" {family['pin'][:12]}" * (releases[family["family"]] > 1)
+    for name, family in zip(names, families, strict=True):
         if family["targets"] is None:
             lines.append(f"{name}: no intact table is local")
             continue
