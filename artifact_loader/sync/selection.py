@@ -150,8 +150,6 @@ def _required_rows(resolver: Resolver, filters: Filters) -> list[int]:
 
     from kernel_meta.analysis.presence import selected_rows
 
-    # A requirement names the oldest driver, and a newer one may pick another build.
-    own = [one._replace(min_driver=None) for one in own]
     return selected_rows(own, lambda _: resolver).get(name, [])
 
 
