@@ -10,7 +10,7 @@ from artifact_loader.cli.main import artifact_sync
 from artifact_loader.manifest import read_manifest
 from artifact_loader.manifest.writer import write_pins
 from artifact_loader.publish.publisher import publish
-from kernel_meta.importers.flashinfer_pins import read_pins
+from kernel_meta.importers.flashinfer.pins import read_pins
 from kernel_meta.importers.sources import import_families
 from tests.support import foreign
 from tests.support.server import serve
