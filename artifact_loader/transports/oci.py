@@ -124,7 +124,11 @@ class OciStore(Store):
         with suppress(Missing):
             manifest = self._manifest(name)
             manifest["annotations"] = {**manifest.get("annotations", {}), _TITLE: name}
-            self._send("DELETE", f"manifests/{self._put_manifest(name, manifest)}", 202).close()
+            path = f"manifests/{self._put_manifest(name, manifest)}"
+            try:
+                self._send("DELETE", path, 202).close()
+            except Missing:  # Deletions that overlap can fail so, and leave the tag behind.
+                raise Transient("HTTP 404 for a manifest that was just written") from None
             # A publisher would reuse a layer that can still be read, though no tag keeps it.
             # Registries that refuse this drop a layer together with its last manifest.
             if digest := _block_digest(name):
