@@ -72,6 +72,9 @@ class _Response(http.client.HTTPResponse):
 
     def __init__(self, sock: socket.socket, *args: Any, **options: Any) -> None:
         super().__init__(sock, *args, **options)
+        # A server that writes the head and the body apart would wait 40 ms for our acknowledgment.
+        with suppress(OSError, AttributeError):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
         self.fp = io.BufferedReader(_DeadlineReader(sock, self.fp.detach()))
         _this_thread.deadline = time.monotonic() + (sock.gettimeout() or 0)
 
