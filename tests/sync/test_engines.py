@@ -33,29 +33,6 @@ NAMES = map("kernels/n{}".format, itertools.count())
 HTPASSWD = "me:$2b$04$TqGbY1ux6mx9VLUJK3KGZ.NGH2/XPk/5w.GT76wlnRZ9gxIif8tTy\n"
 
 
-@pytest.fixture(scope="module")
-def seaweedfs():
-    with real_servers.seaweedfs() as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def docker_registry():
-    with real_servers.docker_registry() as server:
-        yield server
-
-
-@pytest.fixture(params=["folder", "bucket", "registry"])
-def store(request, tmp_path, monkeypatch):
-    if request.param == "registry":
-        return f"oci+http://{request.getfixturevalue('docker_registry').host}/{next(NAMES)}"
-    if request.param == "bucket":
-        for name, value in request.getfixturevalue("seaweedfs").variables.items():
-            monkeypatch.setenv(name, value)
-        return f"s3://{next(NAMES)}"
-    return str(tmp_path / "elsewhere")
-
-
 def test_publish_load_mend_and_mirror_back(store, sync):
     publish(release(), store, "m.toml")
     assert read_manifest("m.toml").stores == (store,)
