@@ -1,8 +1,12 @@
-"""Fetches files from a store in FlashInfer's layout, where a file's hash is known but no size."""
+"""Fetches what an import of FlashInfer needs: its pins, its wheels, or a repository's files."""
 
 from __future__ import annotations
 
+import importlib.util
 import os
+import re
+import subprocess
+import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,13 +18,57 @@ from artifact_loader.store.layout import IMPORTS
 from artifact_loader.store.mirrors import Answer, explain
 from artifact_loader.store.objects import wanted_file
 from artifact_loader.store.search import Search
-from artifact_loader.transports import open_store
+from artifact_loader.transports import open_store, without_secrets
 from artifact_loader.transports.base import Missing
-from kernel_meta.errors import StoreUnavailable
+from kernel_meta.errors import InputError, StoreUnavailable
 from kernel_meta.importers.flashinfer import KERNEL_MAP
-from kernel_meta.importers.flashinfer.pins import CHECKSUMS, Pins, read_checksums
+from kernel_meta.importers.flashinfer.pins import CHECKSUMS, Pins, load_pins, read_checksums
 
 _CONNECTIONS = 16
+
+
+def find_pins(flashinfer: str, settings: Settings) -> Pins:
+    """Takes `installed`, `latest`, a version or a path. FlashInfer is never imported."""
+    if flashinfer == "installed":
+        found = importlib.util.find_spec("flashinfer")
+        if not (found and found.origin):
+            raise InputError("FlashInfer is not installed here; name a version or a wheel")
+        return load_pins(os.path.dirname(found.origin))
+    if flashinfer != "latest" and not re.fullmatch(r"v?\d+\.\d[\w.+]*", flashinfer):
+        return load_pins(flashinfer)
+    version = f"=={flashinfer}" * (flashinfer != "latest")
+    with downloaded_wheel(f"flashinfer-python{version}", None, settings) as wheel:
+        return load_pins(wheel)
+
+
+@contextmanager
+def downloaded_wheel(requirement: str, index_url: str | None, settings: Settings) -> Iterator[Path]:
+    """pip is asked for a wheel alone, since it would run the code of a source package."""
+    with _scratch_folder(requirement, settings) as folder:
+        options = ["--quiet", "--no-input", "--no-deps", "--only-binary=:all:", "--dest", folder]
+        # A login in the URL would be visible to other users on a command line.
+        index = {"PIP_INDEX_URL": index_url} if index_url else {}
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", "pip", "download", *options, "--", requirement],
+            env={**os.environ, "TMPDIR": folder, "PIP_DISABLE_PIP_VERSION_CHECK": "1", **index},
+            capture_output=True,
+            text=True,
+        )
+        wheels = list(Path(folder).glob("*.whl"))
+        if done.returncode or len(wheels) != 1:
+            cause = re.sub(r"\w+://\S+", lambda url: without_secrets(url[0]), done.stderr.strip())
+            raise StoreUnavailable(f"pip cannot download {requirement}:\n{cause}")
+        yield wheels[0]
+
+
+@contextmanager
+def _scratch_folder(source: str, settings: Settings, is_local: bool = False) -> Iterator[str]:
+    if settings.offline and not is_local:
+        raise StoreUnavailable(f"cannot import {source}: ARTIFACT_LOADER_OFFLINE is set")
+    # The system's temporary folder is often memory.
+    with temporary_name(os.path.join(settings.cache, IMPORTS)) as folder:
+        make_folders(folder)
+        yield folder
 
 
 @contextmanager
@@ -32,11 +80,7 @@ def downloaded(
     An import reads each file several times, so it works from this copy.
     """
     store = open_store(url, settings)
-    if settings.offline and not store.is_local:
-        raise StoreUnavailable(f"cannot import {store.location}: ARTIFACT_LOADER_OFFLINE is set")
-    # The system's temporary folder is often memory.
-    with temporary_name(os.path.join(settings.cache, IMPORTS)) as folder:
-        make_folders(folder)
+    with _scratch_folder(store.location, settings, store.is_local) as folder:
         search = Search([], settings._replace(cache=folder))
 
         def fetch(file: tuple[str, str]) -> None:

@@ -2,34 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from artifact_loader.files import writing_output
 from artifact_loader.flashinfer.pins import rewrite_pins
+from artifact_loader.manifest import Manifest
 from artifact_loader.manifest.writer import write_pins
 from artifact_loader.registry import Registry
 from artifact_loader.review.checking import check_registry, prove, stores_to_prove, with_stores
 from artifact_loader.review.comparing import compare_manifests
+from artifact_loader.settings import Settings
 from kernel_meta.analysis.diff import FamilyDiff
 from kernel_meta.analysis.diff import formats as diff_formats
 from kernel_meta.analysis.presence import Requirement
 from kernel_meta.analysis.presence import formats as check_formats
+from kernel_meta.errors import StoreUnavailable
 from kernel_meta.formatting import one_line, shortened
+from kernel_meta.importers.provenance import was_dropped
+from kernel_meta.model import Json
 
 _CHECK_BYTES = 16000
 
 
+class Output(NamedTuple):
+    """A file that changes together with the manifest, with what `check_output` needs of it."""
+
+    data: bytes
+    kind: str
+    is_ours: Callable[[str], bool]
+
+
 class Proposal(NamedTuple):
-    pins: Mapping[str, str]
-    """Only the pins that move are here."""
+    pins: Mapping[str, str | None]
+    """Only the pins that move are here, with None for a family that is removed."""
     result: check_formats.Result
     families: Sequence[FamilyDiff]
     remarks: Sequence[str]
-    files: Mapping[str, bytes]
-    """These files change together with the manifest."""
+    files: Mapping[str, Output]
 
     @property
     def title(self) -> str:
@@ -51,18 +63,21 @@ class Proposal(NamedTuple):
 
 def propose(
     old: Registry,
-    pins: Mapping[str, str],
+    pins: Mapping[str, str | None],
     requirements: Sequence[Requirement],
     locations: Sequence[str] = (),
     artifacts: str | None = None,
     strict: bool = False,
+    notes: Sequence[str] = (),
 ) -> Proposal | None:
-    """Writes nothing. None means that the manifest has these pins already."""
-    moved = {name: pin for name, pin in sorted(pins.items()) if old.manifest.pins.get(name) != pin}
-    if not moved:
+    """Nothing is written. None means that the manifest has these pins already."""
+    changes = {name: pin for name, pin in pins.items() if old.manifest.pins.get(name) != pin}
+    if not changes:
         return None
+    moved = sorted(name for name, pin in changes.items() if pin)
     stores, old = stores_to_prove(old, locations), with_stores(old, locations)
-    manifest = old.manifest._replace(pins={**old.manifest.pins, **moved})
+    merged = {**old.manifest.pins, **changes}
+    manifest = old.manifest._replace(pins={name: pin for name, pin in merged.items() if pin})
     new = Registry(manifest, old.settings._replace(trusted_keys=()))  # It is signed afterwards.
     result = check_registry(new, requirements, strict=strict)
     proofs = [prove(new[name], range(len(new[name])), stores, whole=True) for name in moved]
@@ -71,7 +86,7 @@ def propose(
         proved_blobs=sum(count for count, _ in proofs),
     )
     checked = {requirement.family for requirement in requirements}
-    remarks = [
+    remarks = [*notes] + [
         f"no requirement names {name}" for name in moved if name not in checked and len(new[name])
     ]
     if manifest.signatures:
@@ -82,16 +97,53 @@ def propose(
         source = Path(artifacts).read_bytes()
         rewritten = rewrite_pins(source, artifacts, *tables)
         remarks += rewritten.remarks
-        files = {artifacts: rewritten.source} if rewritten.source != source else {}
+        if rewritten.source != source:
+            files[artifacts] = Output(rewritten.source, "FlashInfer's pins", bool)
     families = compare_manifests(old.manifest, manifest, old.settings)
-    return Proposal(moved, result, families, [f"note: {one_line(r)}" for r in remarks], files)
+    return Proposal(changes, result, families, [f"note: {one_line(r)}" for r in remarks], files)
 
 
-def apply(manifest_path: str, pins: Mapping[str, str], files: Mapping[str, bytes]) -> None:
+def find_dropped(
+    old: Manifest, new_pins: Mapping[str, str], locations: Sequence[str], settings: Settings
+) -> tuple[list[str], list[str]]:
+    """Returns the imported families that their source no longer has, and remarks for the user."""
+    left = sorted(old.pins.keys() - new_pins.keys())
+    moved = [name for name, pin in new_pins.items() if old.pins.get(name, pin) != pin]
+    if not (left and moved):
+        return [], []
+    settings = settings._replace(trusted_keys=())  # The new pins are not signed yet.
+    before = with_stores(Registry(old, settings), locations)
+    after = Registry(old._replace(pins=new_pins), before.settings)
+
+    def about(registry: Registry, name: str) -> Json:
+        with suppress(StoreUnavailable):
+            return registry[name].table.about
+        return {}
+
+    siblings = [(name, about(before, name), about(after, name)) for name in moved]
+    formats = {new.get("format") for _, _, new in siblings} - {None}
+    offered = {name for _, _, new in siblings for name in new.get("same_source", ())}
+    dropped, doubtful = [], []
+    for name in left if formats else ():
+        own = about(before, name)
+        if any(was_dropped(name, own, *sibling) for sibling in siblings):
+            dropped.append(name)
+        elif name not in offered and (not own or own.get("format") in formats):
+            doubtful.append(name)
+    remarks = [f"{name} is removed, since its source no longer has it" for name in dropped]
+    if doubtful:
+        remarks.append(
+            f"still pinned, though not among the new families: {', '.join(doubtful)}; "
+            "if upstream dropped one, run `kernel-meta bump --remove FAMILY`"
+        )
+    return dropped, remarks
+
+
+def apply(manifest_path: str, pins: Mapping[str, str | None], files: Mapping[str, Output]) -> None:
     """The other files are on disk before the manifest changes, and get their names after it."""
     with ExitStack() as staged:
-        for path, data in files.items():
-            file = staged.enter_context(writing_output(path))
-            file.write(data)
+        for path, output in files.items():
+            file = staged.enter_context(writing_output(path, output.kind, output.is_ours))
+            file.write(output.data)
             file.flush()
         write_pins(manifest_path, pins)

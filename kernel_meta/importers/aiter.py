@@ -15,7 +15,7 @@ from kernel_meta import limits
 from kernel_meta.columns import Value
 from kernel_meta.errors import InputError
 from kernel_meta.importers import roles
-from kernel_meta.importers.drafting import ListedFile, ListedRow, Listing, Note
+from kernel_meta.importers.drafting import BadRow, ListedFile, ListedRow, Listing, Note
 from kernel_meta.importers.trees import Tree, decode_text, relative_path
 
 FORMAT = "aiter"
@@ -31,6 +31,7 @@ class _Record(NamedTuple):
     cells: dict[str, str]
     symbol: str
     path: str
+    cluster: tuple[int, ...]
 
 
 def find_files(tree: Tree) -> dict[str, str]:
@@ -58,7 +59,7 @@ def list_families(tree: Tree, note: Note, only_table: str | None = None) -> list
     builds: dict[str, list[str]] = defaultdict(list)
     for path in files:
         builds[_without_chip(path)].append(path)
-    records: dict[str, list[_Record]] = defaultdict(list)
+    records: dict[str, list[_Record | BadRow]] = defaultdict(list)
     for path, at in paths.items():
         if path.endswith(".csv") and only_table in (None, at):
             name = posixpath.basename(path).removesuffix(".csv")
@@ -83,11 +84,12 @@ def list_families(tree: Tree, note: Note, only_table: str | None = None) -> list
 
 def _listing(
     name: str,
-    records: Sequence[_Record],
+    lines: Sequence[_Record | BadRow],
     files: Mapping[str, ListedFile],
     builds: Mapping[str, Sequence[str]],
     note: Note,
 ) -> Listing:
+    records = [line for line in lines if isinstance(line, _Record)]
     columns = sorted({column for record in records for column in record.cells})
     if len(columns) * len(records) > limits.TABLE_CELLS:
         raise InputError(
@@ -104,12 +106,14 @@ def _listing(
             {column.name: cells[at] for column, cells in declared},
             record.symbol,
             path,
+            cluster=record.cluster,
         )
         for at, record in enumerate(records)
         for path in builds.get(record.path) or [record.path]
     ]
     listed = {row.path: files.get(row.path) or ListedFile(row.where, None) for row in rows}
-    return Listing(name, [column for column, _ in declared], rows, listed, {"format": FORMAT})
+    bad = [line for line in lines if isinstance(line, BadRow)]
+    return Listing(name, [column for column, _ in declared], rows, listed, {"format": FORMAT}, bad)
 
 
 def _cells(column: str, records: Sequence[_Record], note: Note) -> list[Value]:
@@ -136,7 +140,7 @@ def _number_or_text(text: str) -> Value:
     return roles.parse_cell(text)
 
 
-def _read_table(text: str, where: str, folder: str) -> Iterator[_Record]:
+def _read_table(text: str, where: str, folder: str) -> Iterator[_Record | BadRow]:
     lines = _lines(text, where)
     place, written = next(lines, (where, []))
     while written and not written[-1]:  # A spreadsheet pads rows with empty cells.
@@ -149,13 +153,28 @@ def _read_table(text: str, where: str, folder: str) -> Iterator[_Record]:
             f"and either {' or '.join(_FILE_COLUMNS)}; it is {','.join(written)[:80]!r}"
         )
     for place, values in lines:
-        if len(values) < len(names) or any(values[len(names) :]):
-            raise InputError(f"{place}: the row has {len(values)} cells for {len(names)} columns")
         cells = dict(zip(names, values, strict=False))
-        symbol, file = cells.pop(_SYMBOL), cells.pop(file_columns[0])
-        if not (symbol and file):
-            raise InputError(f"{place}: the row needs both {_SYMBOL} and {file_columns[0]}")
-        yield _Record(place, cells, symbol, f"{folder}/{relative_path(file, place)}")
+        symbol, file = cells.pop(_SYMBOL, ""), cells.pop(file_columns[0], "")
+        try:
+            if len(values) < len(names) or any(values[len(names) :]):
+                raise InputError(f"the row has {len(values)} cells for {len(names)} columns")
+            if not (symbol and file):
+                raise InputError(f"the row needs both {_SYMBOL} and {file_columns[0]}")
+            path = f"{folder}/{relative_path(file, file_columns[0])}"
+            yield _Record(place, cells, symbol, path, _cluster(cells))
+        except InputError as error:
+            yield BadRow(place, f"{','.join(values).rstrip(',')} in {folder}", str(error))
+
+
+def _cluster(cells: Mapping[str, str]) -> tuple[int, ...]:
+    """A gfx1250 kernel works only in clusters of its table's size, where 0 stands for 1."""
+    sizes = []
+    for name in ("cluster_x", "cluster_y", "cluster_z"):
+        size = _number_or_text(cells.get(name) or "0")
+        if isinstance(size, str) or size not in range(1 << 16):
+            raise InputError(f"{name} is {size!r}, not a number of workgroups")
+        sizes.append(size or 1)
+    return tuple(sizes) if max(sizes) > 1 else ()
 
 
 def _lines(text: str, where: str) -> Iterator[tuple[str, list[str]]]:

@@ -49,11 +49,11 @@ class Array(NamedTuple):
     rows: list[Braces]
 
 
-def read_arrays(text: str, where: str) -> Iterator[Array]:
+def read_arrays(text: str, where: str, structs: dict[str, list[str]]) -> Iterator[Array]:
+    """Adds the fields of each struct to `structs`, which may hold those of another file."""
     code, macros = preprocess(text, where)
     reader = _Reader(code, macros, where)
     lengths = dict(re.findall(r"\b(\w++(?<=Len))\s*+=\s*+(\d{1,9})\s*+;", code))
-    structs: dict[str, list[str]] = {}
     last_struct, at = "", 0
     while found := _STRUCT_OR_ARRAY.search(code, at):
         struct, type_, name, length = found.groups()

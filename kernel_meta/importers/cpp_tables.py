@@ -58,11 +58,20 @@ class CppTable(NamedTuple):
     """The `path` of each is the C++ symbol that embeds its cubin, if it has one."""
 
 
+def source_of(header: str) -> str:
+    """Newer TensorRT-LLM releases declare a table in a header, and keep its rows in this file."""
+    return f"{posixpath.splitext(header)[0]}.cpp"
+
+
 def read_cpp_tables(tree: Tree, path: str, trusted: Iterable[str]) -> list[CppTable]:
     """Of the `trusted` paths, the headers beside this one give the names of GEMM options."""
-    where = tree.where(path)
+    where, structs = tree.where(path), dict[str, list[str]]()
+    arrays = list(read_arrays(tree.text(path), where, structs))
+    if not any(array.rows for array in arrays) and (source := source_of(path)) in trusted:
+        where = tree.where(source)
+        arrays = list(read_arrays(tree.text(source), where, structs))
     tables: list[CppTable] = []
-    for array in read_arrays(tree.text(path), where):
+    for array in arrays:
         if len(tables) >= limits.HEADER_TABLES:
             raise InputError(f"{where} is over the limit of {limits.HEADER_TABLES} tables")
         if array.rows and "mFuncName" in array.fields:

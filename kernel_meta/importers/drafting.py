@@ -47,6 +47,15 @@ class ListedRow(NamedTuple):
     sha256: str = ""
     threads: int = 0
     shared_bytes: int = 0
+    cluster: tuple[int, ...] = ()
+
+
+class BadRow(NamedTuple):
+    """A row that cannot be read. It stops the import of its family, unless it is excluded."""
+
+    where: str
+    text: str
+    cause: str
 
 
 class Listing(NamedTuple):
@@ -55,6 +64,7 @@ class Listing(NamedTuple):
     rows: Sequence[ListedRow]
     files: Mapping[str, ListedFile]
     about: Json
+    bad_rows: Sequence[BadRow] = ()
 
 
 class _Scanned(NamedTuple):
@@ -78,8 +88,11 @@ def draft_family(listing: Listing, note: Note, table_only: bool = False) -> Draf
     hashes |= {path: found.blob.sha256 for path, found in scanned.items()}
     blobs = [found.blob for found in scanned.values()]
     by_hash = {hashes[path]: read for path, read in readers.items()}
+    about = dict(listing.about)
+    if compilers := {image.compiler for found in scanned.values() for image in found.images} - {""}:
+        about["provenance"] = {**about.get("provenance", {}), "compilers": sorted(compilers)}
     return Draft(
-        Contents(listing.name, columns, distinct, blobs, hashes, about=listing.about),
+        Contents(listing.name, columns, distinct, blobs, hashes, about=about),
         read=lambda sha256: by_hash[sha256](),
         absent=sorted(files.keys() - readers.keys()),
     )
@@ -132,7 +145,9 @@ def _row(listed: ListedRow, scanned: _Scanned | None) -> Row:
         if 0 < kernel.threads < listed.threads:
             raise BinaryError(f"{where} takes {kernel.threads} threads, not {listed.threads}")
     threads = listed.threads or kernel.threads
-    kernel = kernel._replace(threads=threads, shared_bytes=listed.shared_bytes)
+    kernel = kernel._replace(
+        threads=threads, shared_bytes=listed.shared_bytes, cluster=listed.cluster or kernel.cluster
+    )
     return Row(arch, listed.values, (kernel,), min_driver=min_driver)
 
 

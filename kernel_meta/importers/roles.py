@@ -26,7 +26,7 @@ class Roles(NamedTuple):
 
 ATTENTION = Roles(
     tuning=(
-        r"tile_size_(q|kv)|step_(q|kv)|head_dim_per_cta_v|kernel_type|tile_scheduler"
+        r"tile_size_(q|kv)|step_(q|kv)|head_dim_per_cta_v|kernel_type|tile_scheduler|m_tile_size"
         r"|multi_ctas_kv_mode|groups_(tokens_)?heads_q|max_num_heads_q_per_kv_in_cta"
         r"|reuse_smem_k_for_v|2_cta_mma|unroll_step|flash_attention|warp_specialization|tiled"
     ),

@@ -7,6 +7,7 @@ import io
 import posixpath
 import re
 import tarfile
+from array import array
 from collections.abc import Iterator
 
 import zstandard
@@ -14,32 +15,43 @@ import zstandard
 from kernel_meta import limits
 from kernel_meta.binaries import describe_impostor
 from kernel_meta.errors import BinaryError, InputError
-from kernel_meta.importers.cpp_tables import read_cpp_tables
-from kernel_meta.importers.drafting import ListedFile, Listing
+from kernel_meta.importers.cpp_tables import read_cpp_tables, source_of
+from kernel_meta.importers.drafting import ListedFile, Listing, Note
 from kernel_meta.importers.trees import Tree
 
 FORMAT = "tensorrt-llm"
+XQA_HEADER = "xqa_kernel_cubin.h"
 
-_HEADERS = ("kernelmetainfo.h", "fmha_cubin.h")
+_HEADERS = ("kernelmetainfo.h", "fmha_cubin.h", XQA_HEADER)
 _PACKED = re.compile(r"(.+?)(?:[._]cu)?[._]cubin(?:\.tar\.zst|\.cpp)?")
 _EMBEDDED = re.compile(r"(?:cubin_)?(.+?)(?:_cu)?(?:_cubin)?", re.DOTALL)
 _C_ARRAY = re.compile(rb"\]\s*+=\s*+\{((?:\s*+0x[0-9a-fA-F]{2}\s*+,?)++)\s*+\}")
+_WORD_ARRAY = re.compile(
+    rb"\]\s*+=\s*+\{((?:\s*+0x[0-9a-fA-F]{16}ULL\s*+,?)++)\s*+\}[^=]*+=\s*+([0-9]{1,9})"
+)
 
 
 def find_headers(tree: Tree) -> list[str]:
     return sorted(path for path in tree.paths if posixpath.basename(path).lower() in _HEADERS)
 
 
-def list_families(tree: Tree) -> list[Listing]:
-    return [listing for header in find_headers(tree) for listing in _list_header(tree, header)]
+def list_families(tree: Tree, note: Note) -> list[Listing]:
+    listings: list[Listing] = []
+    for header in find_headers(tree):
+        rows = source_of(header)
+        if rows in tree and (impostor := describe_impostor(tree.read(rows))):
+            note(f"{tree.where(header)} is skipped: its rows are in {rows}, which is {impostor}")
+        else:
+            listings += list_header(tree, header)
+    return listings
 
 
-def _list_header(tree: Tree, header: str) -> Iterator[Listing]:
+def list_header(tree: Tree, header: str) -> Iterator[Listing]:
     folder = posixpath.join(posixpath.dirname(header), "")
     # Of two forms of one cubin, the archive is the one that git tracks, and it sorts last.
     files = {
         f"{packed[1]}.cubin": ListedFile(tree.where(path), functools.partial(_unpack, tree, path))
-        for path in sorted(tree.paths)
+        for path in sorted(set(tree.paths) - {source_of(header)})
         if path.startswith(folder) and (packed := _PACKED.fullmatch(posixpath.basename(path)))
     }
     tables = [
@@ -91,7 +103,12 @@ def _from_archive(data: bytes, where: str) -> bytes:
 
 
 def _from_c_array(source: bytes, where: str) -> bytes:
-    array = _C_ARRAY.search(source)
-    if array is None:
-        raise BinaryError(f"{where} should hold a whole array of bytes, each written as 0x7f is")
-    return bytes.fromhex(array[1].replace(b"0x", b"").replace(b",", b"").decode())
+    if words := _WORD_ARRAY.search(source):  # XQA's are 64 bits wide, and the length follows them.
+        packed = array("Q", bytes.fromhex(re.sub(rb"0x|ULL|,", b"", words[1]).decode()))
+        packed.byteswap()
+        if 0 <= 8 * len(packed) - int(words[2]) < 8:
+            return packed.tobytes()[: int(words[2])]
+    found = _C_ARRAY.search(source)
+    if found is None:
+        raise BinaryError(f"{where} should hold a whole array of bytes or words, in hexadecimal")
+    return bytes.fromhex(found[1].replace(b"0x", b"").replace(b",", b"").decode())

@@ -18,7 +18,10 @@ from kernel_meta.names import check_path
 
 
 class Tree(ABC):
-    location: Path
+    def __init__(self, location: Path) -> None:
+        self.location = location
+        self.were_read: set[str] = set()
+        self.linked_folders: list[str] = []
 
     @property
     @abstractmethod
@@ -35,6 +38,7 @@ class Tree(ABC):
     def _read(self, path: str) -> bytes: ...
 
     def read(self, path: str, limit_bytes: int = limits.BLOB_BYTES) -> bytes:
+        self.were_read.add(path)
         try:
             if self.size(path) > limit_bytes:
                 raise InputError(f"{self.where(path)} is over the limit of {limit_bytes} bytes")
@@ -52,18 +56,20 @@ class Tree(ABC):
 class FolderTree(Tree):
     """Hidden files and folders, such as `.git`, are not part of it."""
 
-    def __init__(self, folder: Path) -> None:
-        self.location = folder
-
     @cached_property
     def paths(self) -> Collection[str]:
         folder, paths = self.location, set[str]()
         for parent, folders, names in os.walk(folder, onerror=_refuse_folder):
             folders[:] = [name for name in folders if not name.startswith(".")]
             prefix = f"{Path(parent).relative_to(folder).as_posix()}/".removeprefix("./")
+            self.linked_folders += [prefix + n for n in folders if Path(parent, n).is_symlink()]
             paths.update(prefix + name for name in names if not name.startswith("."))
             _check_count(len(paths), folder)
         return paths
+
+    def __contains__(self, path: str) -> bool:
+        """It spares the walk, which would be long in the folder of a lone table."""
+        return os.path.isfile(self.where(path))
 
     def size(self, path: str) -> int:
         return os.path.getsize(self.where(path))
@@ -80,7 +86,7 @@ class FolderTree(Tree):
 
 class ZipTree(Tree):
     def __init__(self, file: Path) -> None:
-        self.location = file
+        super().__init__(file)
         try:
             self._zip = zipfile.ZipFile(file)
         except (ValueError, RuntimeError, OSError, zipfile.error) as error:

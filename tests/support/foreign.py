@@ -91,6 +91,42 @@ def write_wheel(path, files, below="flashinfer_cubin/cubins/"):
     return path
 
 
+def package_files(name, version, files, below="flashinfer_cubin/cubins/"):
+    """What a wheel holds, and what pip puts into site-packages."""
+    files = {below + path: data for path, data in files.items()}
+    fields = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\nLicense: Apache-2.0\n"
+    about = {
+        "METADATA": fields,
+        "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        "RECORD": "".join(f"{path},,\n" for path in files),
+    }
+    folder = f"{name.replace('-', '_')}-{version}.dist-info"
+    return files | {f"{folder}/{path}": text.encode() for path, text in about.items()}
+
+
+def write_package(index, name, version, files, below="flashinfer_cubin/cubins/"):
+    """Adds a wheel to a folder that a web server can serve as a package index."""
+    path = index / name / f"{name.replace('-', '_')}-{version}-py3-none-any.whl"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path, "w") as wheel:
+        for member, data in package_files(name, version, files, below).items():
+            wheel.writestr(member, data)
+    return path
+
+
+def flashinfer_python(files, repository):
+    """The files of the package `flashinfer` that pin a release."""
+    default = f'os.environ.get(\n    "FLASHINFER_CUBINS_REPOSITORY",\n    "{repository}/",\n)'
+    kernel_map = sha256(files.get(f"{DEEP_GEMM}/kernel_map.json", b""))
+    texts = {
+        "__init__.py": "raise SystemExit('this package must never be imported')",
+        "artifacts.py": artifacts_py(files),
+        "deep_gemm.py": f"class KernelMap:\n    KERNEL_MAP_HASH = '{kernel_map}'\n",
+        "jit/cubin_loader.py": f"FLASHINFER_CUBINS_REPOSITORY = {default}\n",
+    }
+    return {path: text.encode() for path, text in texts.items()}
+
+
 def listed(folder, files, absent=()):
     """A FlashInfer folder: these files, less the absent, and the `checksums.txt` of them all."""
     lines = "".join(f"{sha256(data)}  {name}\n" for name, data in files.items())

@@ -17,6 +17,7 @@ from kernel_meta.importers.cpp_tables import CppTable, read_cpp_tables
 from kernel_meta.importers.drafting import ListedFile, ListedRow, Listing, Note, check_hash
 from kernel_meta.importers.flashinfer.pins import CHECKSUMS, Pins, family_of_folder, read_checksums
 from kernel_meta.importers.trees import FolderTree, Tree, relative_path
+from kernel_meta.model import Draft
 from kernel_meta.names import parse_digest
 
 FORMAT = "flashinfer"
@@ -101,6 +102,24 @@ def list_pinned_families(
             # A nested pin has a folder for each CPU, and FlashInfer fetches only its own.
             note(f"{pin.folder} is pinned but absent")
     return listings
+
+
+def share_folder(one: Listing, other: Listing) -> bool:
+    return "folder" in one.about and one.about["folder"] == other.about.get("folder")
+
+
+def warn_of_absent_files(draft: Draft) -> str:
+    """Names the files that FlashInfer will ask for and this family cannot give, if any."""
+    folder, absent = draft.contents.about.get("folder"), list(draft.absent)
+    if folder and folder.endswith("deep-gemm"):
+        absent += {f"{folder}/{KERNEL_MAP}"} - draft.contents.files.keys()
+    if not (folder and absent):
+        return ""
+    more = f" and {len(absent) - 1:,} more files" * (len(absent) > 1)
+    return (
+        f"FlashInfer will need {absent[-1]}{more}, which {draft.contents.name} lacks; "
+        "import from a repository that has them, with --flashinfer"
+    )
 
 
 class _Folder:

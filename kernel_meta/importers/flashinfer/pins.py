@@ -18,12 +18,14 @@ from typing import NamedTuple
 from kernel_meta import limits
 from kernel_meta.errors import InputError
 from kernel_meta.importers.drafting import check_hash
-from kernel_meta.importers.trees import FolderTree, decode_text, relative_path
+from kernel_meta.importers.provenance import package_of
+from kernel_meta.importers.trees import FolderTree, decode_text, open_tree, relative_path
 from kernel_meta.names import parse_digest
 
 CHECKSUMS = "checksums.txt"
 
 _FAMILIES = {"fmha": "fmha", "gemm": "gemm", "bmm": "batched_gemm", "deepgemm": "deep_gemm"}
+_DEFAULT_REPOSITORY = rb'"FLASHINFER_CUBINS_REPOSITORY",\s*"(https?://[!#-~]+)"'
 _NESTED_SUFFIX = "_CHECKSUMS"
 
 
@@ -53,6 +55,10 @@ class Pins(NamedTuple):
     folders: Sequence[Pin]
     kernel_map: str | None
     """The sha256 of deep-gemm's `kernel_map.json` is pinned in `deep_gemm.py`."""
+    provenance: Mapping[str, str]
+    """It names the FlashInfer package that has these pins, if they came as one."""
+    repository: str
+    """That release downloads from here by default, if it says."""
 
     def for_families(self, names: Collection[str]) -> Sequence[Pin]:
         """All are needed if some name is no pin's, as that of a folder's second table is."""
@@ -60,16 +66,31 @@ class Pins(NamedTuple):
         return exact if names and len(exact) == len(set(names)) else self.folders
 
 
-def load_pins(artifacts_py: str | os.PathLike[str]) -> Pins:
-    """Also reads the `deep_gemm.py` beside the file, if there is one."""
-    path = Path(artifacts_py).resolve()
-    tree, kernel_map = FolderTree(path.parent), None
-    if path.with_name("deep_gemm.py").exists():
-        module = _Module(tree.read("deep_gemm.py"), tree.where("deep_gemm.py"))
-        if value := dict(module.attributes("KernelMap")).get("KERNEL_MAP_HASH"):
-            kernel_map = parse_digest(module.literal(value).value, tree.where("deep_gemm.py"))
-    source = tree.read(path.name, limits.PYTHON_SOURCE_BYTES)
-    return Pins(read_pins(source, str(artifacts_py)), kernel_map)
+def load_pins(flashinfer: str | os.PathLike[str]) -> Pins:
+    """Reads an `artifacts.py` and the files beside it, or those of a wheel or folder."""
+    path, main = Path(flashinfer), "artifacts.py"
+    if is_package := path.is_dir() or path.suffix == ".whl":
+        tree = open_tree(path)
+        folder = "flashinfer/" * (f"flashinfer/{main}" in tree)
+        if folder + main not in tree:
+            raise InputError(f"{path} has no flashinfer/{main}; name flashinfer-python")
+    else:
+        tree, folder, main = FolderTree(path.resolve().parent), "", path.resolve().name
+
+    def read(name: str) -> tuple[bytes, str]:
+        wanted = name == main or folder + name in tree
+        source = tree.read(folder + name, limits.PYTHON_SOURCE_BYTES) if wanted else b""
+        return source, tree.where(folder + name)
+
+    folders, kernel_map = read_pins(*read(main)), None
+    source, where = read("deep_gemm.py")
+    module = _Module(source or b"pass", where)
+    if value := dict(module.attributes("KernelMap")).get("KERNEL_MAP_HASH"):
+        kernel_map = parse_digest(module.literal(value).value, where)
+    default = re.search(_DEFAULT_REPOSITORY, read("jit/cubin_loader.py")[0])
+    package = package_of(tree) if is_package else None
+    provenance = package.provenance if package else {}
+    return Pins(folders, kernel_map, provenance, default[1].decode() if default else "")
 
 
 def read_pins(source: bytes, where: str) -> list[Pin]:
