@@ -1,4 +1,4 @@
-# Reusable. Builds or imports kernels, publishes them, and proposes their pins in one pull request.
+# Reusable. Builds, imports or records kernels, publishes them, and proposes their pins in one pull request.
 # The job that runs compilers and holds the store's credentials cannot write to the repository.
 name: Kernel update
 
@@ -26,19 +26,47 @@ on:
         type: string
         default: ""
       import:
-        description: A wheel or tree to import
+        description: A wheel, a tree or the URL of a FlashInfer repository to import
         type: string
         default: ""
       import-wheel:
         description: A wheel for pip to download and for us to import, such as flashinfer-cubin
         type: string
         default: ""
+      flashinfer:
+        description: Import what this FlashInfer pins, as latest, a version or a path; by default from its repository
+        type: string
+        default: ""
+      index-url:
+        description: The package index that has the wheel to import
+        type: string
+        default: ""
+      prefix:
+        description: What goes before the name of each imported family
+        type: string
+        default: ""
+      exclude:
+        description: Rows or files to leave out of an import, one pattern to a line
+        type: string
+        default: ""
+      record:
+        description: A shell command to run and record. It needs a runner with a GPU
+        type: string
+        default: ""
+      arch:
+        description: Further architectures to build the recorded kernels for, split by commas
+        type: string
+        default: ""
+      runner:
+        description: The label of the runner that publishes
+        type: string
+        default: ubuntu-24.04
       stores:
         description: Stores that replace the manifest's, split by commas
         type: string
         default: ""
       artifacts:
-        description: A FlashInfer artifacts.py whose pins move too
+        description: A FlashInfer artifacts.py whose pins move too, or say what to import from a URL
         type: string
         default: ""
       branch:
@@ -48,6 +76,8 @@ on:
     secrets:
       store-environment:
         description: NAME=VALUE lines with the credentials to write the store
+      signing-key:
+        description: An Ed25519 private key in PEM form, to sign the new manifest
       token:
         description: Opens the pull request in place of GITHUB_TOKEN, so that its checks start unasked
 
@@ -62,7 +92,7 @@ concurrency:
 
 jobs:
   publish:
-    runs-on: ubuntu-24.04
+    runs-on: ${{ inputs.runner }}
     timeout-minutes: 180
     permissions:
       contents: read
@@ -72,6 +102,7 @@ jobs:
       MANIFEST: ${{ inputs.manifest }}
       ARTIFACTS: ${{ inputs.artifacts }}
       STORE: ${{ inputs.store }}
+      INDEX_URL: ${{ inputs.index-url }}
       ARTIFACT_LOADER_STORES: ${{ inputs.stores }}
     steps:
       - uses: actions/checkout@08c6903cd8c0fde910a37f88322edcfb5dd907a8 # v5.0.0
@@ -84,17 +115,25 @@ jobs:
       - name: Install artifact-loader
         env:
           LOADER: ${{ inputs.loader }}
-        run: pip install --quiet -- "${LOADER:?the input loader is empty}"
+        run: |
+          if [[ $LOADER =~ ^[a-z+]+:// ]]; then LOADER="artifact-loader[publish,sign] @ $LOADER"; fi
+          pip install --quiet -- "${LOADER:?the input loader is empty}"
       - name: Download the wheel
         if: inputs.import-wheel
         env:
           WHEEL: ${{ inputs.import-wheel }}
         run: |
-          pip download --quiet --no-deps --only-binary=:all: --dest "$RUNNER_TEMP/wheel" -- "$WHEEL"
+          pip download --quiet --no-deps --only-binary=:all: --dest "$RUNNER_TEMP/wheel" \
+            ${INDEX_URL:+--index-url="$INDEX_URL"} -- "$WHEEL"
       - name: Publish, prove and move the pins
         env:
           BUILD: ${{ inputs.build }}
           IMPORT: ${{ inputs.import }}
+          FLASHINFER: ${{ inputs.flashinfer }}
+          PREFIX: ${{ inputs.prefix }}
+          EXCLUDE: ${{ inputs.exclude }}
+          RECORD: ${{ inputs.record }}
+          ARCH: ${{ inputs.arch }}
           REQUIREMENTS: ${{ inputs.requirements }}
           STORE_ENVIRONMENT: ${{ secrets.store-environment }}
         run: |
@@ -103,10 +142,11 @@ jobs:
           done < <(grep '=' <<<"${STORE_ENVIRONMENT//$'\r'/}")
           mapfile -t specs < <(grep . <<<"$BUILD")
           mapfile -t requirements < <(grep . <<<"$REQUIREMENTS")
+          mapfile -t excluded < <(grep . <<<"$EXCLUDE")
           shopt -s nullglob
           sources=(${IMPORT:+"$IMPORT"} "$RUNNER_TEMP"/wheel/*.whl)
-          if [ "${#specs[@]}" = 0 ] && [ "${#sources[@]}" = 0 ]; then
-            echo "::error::Give one of the inputs build, import and import-wheel."
+          if [ -z "${specs[*]}${sources[*]}$FLASHINFER$RECORD" ]; then
+            echo "::error::Give one of the inputs build, import, import-wheel, flashinfer and record."
             exit 1
           fi
           published="$RUNNER_TEMP/published.toml"
@@ -114,12 +154,33 @@ jobs:
           if [ "${#specs[@]}" != 0 ]; then
             kernel-meta publish --store="$STORE" --manifest="$published" -- "${specs[@]}"
           fi
+          import=(kernel-meta import --store="$STORE" --manifest="$published" --prefix="$PREFIX"
+            "${excluded[@]/#/--exclude=}")
           for source in "${sources[@]}"; do
-            kernel-meta import --store="$STORE" --manifest="$published" -- "$source"
+            pins=$FLASHINFER
+            # A repository's files are known only from pins. A wheel or a tree moves those pins.
+            if [[ $source == *://* ]]; then pins=${pins:-$ARTIFACTS}; fi
+            "${import[@]}" ${pins:+--artifacts="$pins"} -- "$source"
           done
+          if [ -n "$FLASHINFER" ] && [ "${#sources[@]}" = 0 ]; then
+            "${import[@]}" --flashinfer="$FLASHINFER" ${INDEX_URL:+--index-url="$INDEX_URL"}
+          fi
+          if [ -n "$RECORD" ]; then
+            IFS=', ' read -ra devices <<<"$ARCH"
+            kernel-meta record --store="$STORE" --manifest="$published" "${devices[@]/#/--arch=}" \
+              -- bash -eo pipefail -c "$RECORD"
+          fi
           kernel-meta bump --github --manifest="$MANIFEST" --to="$published" ${ARTIFACTS:+--artifacts="$ARTIFACTS"} \
             --title-file="$RUNNER_TEMP/proposal/title" --body-file="$RUNNER_TEMP/proposal/body.md" \
             -- "${requirements[@]}"
+      - name: Sign the manifest
+        env:
+          KEY: ${{ secrets.signing-key }}
+        run: |
+          if [ -z "$KEY" ] || [ ! -e "$RUNNER_TEMP/proposal/title" ]; then exit 0; fi
+          artifact-sync sign --manifest="$MANIFEST" --key=<(printenv KEY)
+          git add -- "$MANIFEST.sig"
+          sed -i '/^note: the manifest must be signed again$/d' "$RUNNER_TEMP/proposal/body.md"
       - name: Make the patch
         id: patch
         run: |

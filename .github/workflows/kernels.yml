@@ -22,7 +22,7 @@ jobs:
     permissions:
       contents: read
     with:
-      loader: .[buckets,oci]
+      loader: .[buckets]
       manifest: manifests/${{ matrix.name }}.toml
       stores: ${{ vars.KERNEL_STORE }}
     secrets:
@@ -35,9 +35,9 @@ jobs:
       contents: write
       pull-requests: write
     with:
-      loader: .[buckets,oci]
+      loader: .[buckets]
       manifest: manifests/flashinfer.toml
-      import-wheel: flashinfer-cubin
+      flashinfer: latest
       store: ${{ vars.KERNEL_STORE }}
       stores: ${{ vars.KERNEL_STORE }}
       branch: kernel-update-flashinfer
@@ -51,7 +51,7 @@ jobs:
       contents: write
       pull-requests: write
     with:
-      loader: .[buckets,oci,triton]
+      loader: .[buckets,publish,triton]
       manifest: manifests/reference.toml
       build: |
         families/add_rmsnorm

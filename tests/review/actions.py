@@ -47,7 +47,7 @@ class Hub:
     def __init__(self, folder):
         self.folder, self.remote = folder, folder / "remote.git"
         self.pulls_file, self.summary = folder / "pulls.json", folder / "summary.md"
-        self.log = ""
+        self.log, self.runners = "", []
         git(folder, "init", "--quiet", "--bare", "--initial-branch=main", self.remote)
         self.pulls_file.write_text("[]")
         gh = folder / "bin/gh"
@@ -87,6 +87,7 @@ class Hub:
         machine = Path(tempfile.mkdtemp(dir=self.folder))
         work, temp = machine / "work", machine / "temp"
         temp.mkdir()
+        self.runners.append(expand(job["runs-on"], context))
         context = {**context, "steps": {}, "runner": {"temp": str(temp)}}
         for step in job["steps"]:
             if step.get("name") == SKIPPED_STEP or not evaluate(step.get("if", "1"), context):

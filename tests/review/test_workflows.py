@@ -11,9 +11,12 @@ from pathlib import Path
 import pytest
 import yaml
 
+from artifact_loader import Registry
+from artifact_loader.cli.main import artifact_sync
 from artifact_loader.manifest import parse_manifest
 from tests.review.actions import Hub, StepFailed, git
 from tests.support import foreign
+from tests.support.server import serve
 
 ROOT = Path(__file__).parents[2]
 WORKFLOWS = sorted(ROOT.glob(".github/workflows/*.yml"))
@@ -162,3 +165,57 @@ def test_an_import_to_an_outside_store_with_awkward_inputs(hub, tmp_path):
     assert "::add-mask::a=b\n" in hub.log
     with pytest.raises(StepFailed, match="Give one of the inputs"):
         hub.trigger("push", build="")
+
+
+def proposed_pins(hub):
+    return parse_manifest(git(hub.remote, "show", "kernel-update:manifest.toml"), "m").pins
+
+
+@needs_jq
+@pytest.mark.parametrize("given", ["artifacts", "flashinfer"])
+def test_what_flashinfer_pins_is_imported_from_its_repository_and_signed(
+    hub, tmp_path, monkeypatch, given
+):
+    files = foreign.flashinfer_release()
+    monkeypatch.delenv("FLASHINFER_CUBINS_REPOSITORY", raising=False)
+    assert artifact_sync(["keygen", "key"]) == 0
+    with serve(foreign.write_tree(tmp_path / "cubins", files)) as repository:
+        foreign.write_tree(Path("library/fi"), foreign.flashinfer_python(files, repository.url))
+        push()
+        inputs = {"artifacts": "fi/artifacts.py", "import": repository.url}
+        inputs = inputs if given == "artifacts" else {"flashinfer": "fi"}
+        secrets = {"signing-key": Path("key").read_text()}
+        exclude = "here.so\n\nkernel.*1.cubin"
+        hub.trigger("push", secrets=secrets, build="", prefix="fi_", exclude=exclude, **inputs)
+    assert {"add_rmsnorm", "fi_fmha", "fi_gemm"} <= proposed_pins(hub).keys()
+    git(tmp_path, "clone", "--quiet", "--branch=kernel-update", hub.remote, "merged")
+    monkeypatch.setenv("ARTIFACT_LOADER_TRUSTED_KEYS", "key.pub")
+    assert len(Registry("merged/manifest.toml")["fi_deep_gemm"]) == 1
+    assert "PRIVATE KEY" not in hub.log
+
+
+@needs_jq
+def test_a_recording_runs_on_the_given_runner_and_its_command_stays_text(hub, tmp_path):
+    # Recording needs a GPU, so this stands in: it runs the command, and imports what that made.
+    recorder = tmp_path / "bin/kernel-meta"
+    real = Path(sys.executable).with_name("kernel-meta")
+    recorder.write_text(
+        f'#!/bin/bash -e\n[ "$1" = record ] || exec {real} "$@"\n'
+        f'printf "%s\\n" "$@" >{tmp_path}/words\n"${{@:6}}"\nexec {real} import "$2" "$3" made\n'
+    )
+    recorder.chmod(0o755)
+    foreign.write_tree(tmp_path / "it's $here", foreign.fmha_folder())
+    inputs = {"build": "", "arch": "sm_90", "runner": "gpu-h100"}
+    command = f"""cp -r "{tmp_path}/it's \\$here" made # ${{{{ secrets.token }}}} $(touch ran)"""
+    with pytest.raises(StepFailed):
+        hub.trigger("push", record=f"{command}\nfalse | true\ntrue", **inputs)
+    assert not hub.pulls
+    hub.trigger("push", record=command, **inputs)
+    words = (tmp_path / "words").read_text().splitlines()
+    assert (words[3:5], words[-1], list(tmp_path.rglob("ran"))) == (
+        ["--arch=sm_90", "--"],
+        command,
+        [],
+    )
+    assert hub.runners[-2:] == ["gpu-h100", "ubuntu-24.04"]
+    assert len(hub.pulls) == 1 and "fmha" in proposed_pins(hub)
