@@ -31,6 +31,7 @@ def mark_written(
     sources = [tensor for tensor in tensors if _is_tracked(tensor)]
     for target in written:
         if sources and target.is_floating_point():
+            _allow_writing(target._base, tensors)
             # Each has a node of its own, since a node that writes to a view can have one output.
             _Written.apply(target, family, refuse, *(one for one in sources if one is not target))
         else:
@@ -53,6 +54,15 @@ def refused_gradients(ctx: Any, refusal: Any) -> tuple[Any, ...]:
 def samples() -> list[tuple[Any, int]]:
     """Two tensors with the addresses of their C++ objects, from which the runner finds others'."""
     return [(tensor, tensor._cdata) for tensor in (torch.Tensor(), torch.Tensor())]
+
+
+def _allow_writing(base: Any, tensors: Sequence[Any]) -> None:
+    """torch refuses a write to a view from `unbind`, `chunk` or `no_grad`, since its gradient would
+    be in doubt. Ours only raises, so the call's views of `base` can count as ordinary ones."""
+    engine = torch._C._autograd
+    for tensor in tensors:
+        if base is not None and tensor._base is base:
+            engine._set_creation_meta(tensor, engine.CreationMeta.DEFAULT)
 
 
 def _is_tracked(tensor: Any) -> bool:

@@ -241,7 +241,7 @@ class _Shapes(dict[str, Any]):
         self.setdefault(spec.dtype, as_integer(dtype_name(tensor.dtype)))
         if spec.output:
             return
-        self |= {name: 1, f"{name}.itemsize": tensor.itemsize, f"{name}.ndim": tensor.ndim}
+        self.update({name: 1, f"{name}.itemsize": tensor.itemsize, f"{name}.ndim": tensor.ndim})
         extra, real = tensor.ndim - len(declared), 0
         if extra < -1 if spec.folded_axes else extra:
             raise LaunchError(f"{name} has {tensor.ndim} dimensions, but must be {declared}")

@@ -54,6 +54,18 @@ def test_a_parameter_works_forward_and_raises_backward(gpu, call, path):
         (results.get(path, base).sum() + x.sum()).backward()
 
 
+@pytest.mark.parametrize("needs_gradient", [False, True])
+@pytest.mark.parametrize("result", range(3))
+def test_views_that_torch_would_not_write_work_forward_too(call, result, needs_gradient):
+    x, base = weight(), weight(8) * 1 if needs_gradient else new(8)
+    state, out = base.chunk(2)
+    for _ in range(2):
+        call(x, state, out=out)
+    loss = (base, state, out)[result].sum()
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        loss.backward()
+
+
 def test_an_overwritten_result_does_not_keep_its_old_gradient(call):
     state = weight() * 2
     call(new(), state)

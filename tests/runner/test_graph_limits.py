@@ -1,6 +1,8 @@
 """A cached graph is used only where it acts as the plain launch would."""
 
 import struct
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -92,3 +94,13 @@ def test_so_is_ptx_that_does(gpu):
     for _ in range(50):
         call(x)
     assert not gpu.take()[-1].from_graph
+
+
+def test_a_damaged_image_is_searched_within_its_bounds(tmp_path):
+    host = Path(__file__).with_name("damaged_images.cpp")
+    sanitize = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    stand_in.compile_cpp(*sanitize, "-D_GLIBCXX_ASSERTIONS", host, "-o", tmp_path / "host")
+    image = compiled(SOURCE, "sm_90")
+    done = subprocess.run([tmp_path / "host"], input=image, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert 0 < int(done.stdout) < 3000

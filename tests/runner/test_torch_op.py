@@ -133,3 +133,20 @@ def test_a_users_formula_replaces_the_refusal(op, backend):
     x = torch.nn.Parameter(torch.zeros(2))
     model(x).sum().backward()
     assert x.grad.tolist() == [3, 3]
+
+
+def test_sizes_from_shifts_and_powers_of_two_stay_dynamic(op):
+    text = """
+    call.args = [
+      { name = "x", dtype = "fp32", shape = ["n"] },
+      { name = "out", dtype = "fp32", shape = ["next_power_of_2(n)", "n>>1<<1"], output = true },
+    ]
+    launch.kernels = [{ grid = 1, block = 1, params = [] }]
+    """
+    family = SmallFamily(text)
+    pad = torch_op.register(
+        lambda x: torch.zeros(family.call(on_gpu(x)).shape), family.table, "pad"
+    )
+    model = torch.compile(lambda x: torch.ones_like(pad(x)), dynamic=True, backend="aot_eager")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert [model(torch.zeros(n)).shape for n in (11, 14)] == [(16, 10), (16, 14)]
