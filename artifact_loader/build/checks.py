@@ -10,13 +10,12 @@ from typing import Any
 from kernel_meta.arch import KNOWN_CHIPS, Device, parse_device, parse_target, runs_on
 from kernel_meta.binaries.image import Member, Traits
 from kernel_meta.errors import BinaryError
-from kernel_meta.launch.params import INTEGER_BYTES, REAL_BYTES, Param
+from kernel_meta.launch.params import FIELD_BYTES, REAL_BYTES, Param
 from kernel_meta.model import Json, Kernel
 
 # These hold on every NVIDIA chip since sm_70, by cuda_occupancy.h.
 _BLOCK_REGISTERS, _REGISTER_STEP, _THREAD_STEP = 65536, 8, 128
 _MAX_BLOCK_DEPTH = 64
-_FIELD_BYTES = {"pointer": 8, "tensor_map": 128, **INTEGER_BYTES, **REAL_BYTES}
 _ADDRESSES = {"pointer", "integer"}
 
 
@@ -66,7 +65,7 @@ def check_params(
     for number, members in enumerate(traits.params):
         unset, starts = set(members), [member.offset for member in members]
         for field in params[number].fields if members else ():
-            end = field.offset + _FIELD_BYTES[field.kind]
+            end = field.offset + FIELD_BYTES[field.kind]
             first = max(bisect_right(starts, field.offset) - 1, 0)
             near = members[first : bisect_right(starts, end - 1)]
             under = [member for member in near if member.offset + member.size > field.offset]

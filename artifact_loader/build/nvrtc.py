@@ -69,6 +69,7 @@ class NvrtcBuilder(Builder):
             "include": [os.path.join(here, path) for path in (".", *includes)],
             "symbol": job.fill(job.build.symbol or ""),
             "output": "PTX" if parse_target(job.arch).ptx else "CUBIN",
+            "passes_64_bit_integers": bool(re.search("'[iu]64':", repr(job.description))),
         }
 
     @staticmethod
@@ -78,43 +79,46 @@ class NvrtcBuilder(Builder):
             words = re.split(r"[\s=,]+", " ".join(request["options"]))
             files = [*headers, *filter(Path.is_file, map(Path, words))]
             hashes = [sha256_of(data) for data in (text, *map(Path.read_bytes, files))]
-        told = [request[key] for key in ("text", "options", "symbol")] + [_FACTS_VERSION]
+        told = {key: value for key, value in request.items() if key != "folder"}
         # A front end that shows nothing of its work leaves nothing to trust a kept build by.
-        return [
-            _compiler_build(),
-            hashes,
-            sha256_of(repr(told).encode()),
-            text == b"" and os.urandom(16),
-        ]
+        return [_compiler_build(), _FACTS_VERSION, told, hashes if text else os.urandom(16)]
 
     @staticmethod
     def compile(request: Json) -> tuple[bytes, Json]:
+        os.chdir(request["folder"])
+        try:
+            return _compile_and_describe(request)
+        except BuildError as error:
+            if "\ufeff" not in str(error):
+                raise
         with _preprocessed(request):
-            outputs, symbol = _compile(request)
-            if not outputs[request["output"]].strip(b"\0"):
-                raise BuildError(f"these options make NVRTC give no {request['output']}")
-            kernels = read_ptx(outputs["PTX"]).traits
-            symbol = symbol or (next(iter(kernels)) if len(kernels) == 1 else None)
-            traits: dict[str, Any] = {}
-            if symbol is not None and symbol in kernels:
-                traits["dynamic_shared"] = kernels[symbol].dynamic_shared
-                traits["params"] = _parameter_members(request, symbol) or kernels[symbol].params
-        return outputs[request["output"]], {"symbol": symbol, "traits": traits}
+            return _compile_and_describe(request)
 
     def finish(self, job: BuildJob[CudaBuild], image: bytes, facts: Json) -> Built:
-        params = [[*map(Member._make, one)] for one in facts["traits"].get("params", ())]
-        return Built(
-            image, facts["symbol"], job.description, traits=facts["traits"] | {"params": params}
-        )
+        traits = dict(facts["traits"])
+        traits["params"] = [[*map(Member._make, one)] for one in traits.get("params", ())]
+        return Built(image, facts["symbol"], job.description, traits=traits)
 
 
-def _parameter_members(request: Json, symbol: str) -> list[list[Member]]:
-    """Compiles once more, as far as PTX, for the debug information that describes structs."""
-    arch, *options = request["options"]
-    options = [arch.replace("sm_", "compute_"), *options, "-G", "-w"]
-    with suppress(BuildError):  # Some options and sources rule out a debug build.
-        return parameter_members(_compile({**request, "options": options})[0]["PTX"], symbol)
-    return []
+def _compile_and_describe(request: Json) -> tuple[bytes, Json]:
+    outputs, symbol = _compile(request)
+    image = outputs[request["output"]]
+    if not image.strip(b"\0"):
+        raise BuildError(f"these options make NVRTC give no {request['output']}")
+    kernels = read_ptx(outputs["PTX"]).traits
+    symbol = symbol or (next(iter(kernels)) if len(kernels) == 1 else None)
+    if symbol is None or symbol not in kernels:
+        return image, {"symbol": symbol, "traits": {}}
+    params = kernels[symbol].params
+    # Only debug information shows the inside of a struct, or tells a pointer from an integer.
+    if not all(params) or request["passes_64_bit_integers"]:
+        arch, *options = request["options"]
+        options = [arch.replace("sm_", "compute_"), *options, "-G", "-w"]
+        with suppress(BuildError):  # Some options and sources rule out a debug build.
+            debug = _compile({**request, "options": options})[0]["PTX"]
+            params = parameter_members(debug, symbol) or params
+    traits = {"dynamic_shared": kernels[symbol].dynamic_shared, "params": params}
+    return image, {"symbol": symbol, "traits": traits}
 
 
 def _options(job: BuildJob[CudaBuild]) -> list[str]:

@@ -18,7 +18,7 @@ from kernel_meta.userfiles import as_list
 
 _OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "waves_per_eu", "enable_fp_fusion")
 _SWIZZLE_BYTES = (0, 32, 64, 128)
-_TENSOR_MEMORY_COLUMNS = 512
+_TENSOR_MEMORY_COLUMNS = {"sm_107a": 576}  # The other chips that have any have 512.
 
 
 class TritonBuilder(Builder):
@@ -101,10 +101,11 @@ def _described(job: BuildJob[TritonBuild], params: list[Json]) -> dict[str, Any]
 def _built(
     job: BuildJob[TritonBuild], signature: KernelSignature, image: bytes, facts: Json
 ) -> Built:
-    if (facts.get("tmem_size") or 0) > _TENSOR_MEMORY_COLUMNS:
+    columns = _TENSOR_MEMORY_COLUMNS.get(job.arch, 512)
+    if (facts.get("tmem_size") or 0) > columns:
         raise BuildError(
             f"{job.where}: the kernel needs {facts['tmem_size']} columns of tensor memory, and a "
-            f"multiprocessor has {_TENSOR_MEMORY_COLUMNS}; use smaller tiles"
+            f"multiprocessor has {columns}; use smaller tiles"
         )
     params: list[Any] = []
     maps = iter(facts.get("tensordesc_meta") or [])

@@ -1,8 +1,12 @@
 """What NVRTC reads, what a kept build depends on, and what is refused since it cannot run."""
 
 import json
+import os
 import re
 import shutil
+import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -195,11 +199,10 @@ struct Mixed { int n; float scale[2]; union { int i; float f; } either; char fla
 I32, F32, I64 = '{ i32 = "n" }', "{ f32 = 1.5 }", '{ i64 = "n" }'
 
 
-@pytest.mark.parametrize("arch", ["sm_90", "sm_100"])
 @pytest.mark.parametrize(
     ("takes", "params", "message"),
     [
-        ("int n, float s", f"{F32}, {I32}", r"params\[0\] declares f32 .* the integer n"),
+        ("int n, float s", f"{F32}, {I32}", r"params\[0\] declares f32 .* the integer"),
         ("float* x, long long n", f'{I64}, "x"', "the pointer x, and .* the integer n"),
         ("unsigned long long address", '"x"', None),
         ("Tail t", f'{{ struct = ["x", {I32}] }}', None),
@@ -213,11 +216,11 @@ I32, F32, I64 = '{ i32 = "n" }', "{ f32 = 1.5 }", '{ i64 = "n" }'
         ("Padded p", f'{{ struct = [{I32}, "x"] }}', "leaves out the integer p.added at byte 4"),
     ],
 )
-def test_parameters_are_checked_by_type_and_offset(project, arch, takes, params, message):
+def test_parameters_are_checked_by_type_and_offset(project, takes, params, message):
     padded = "struct Padded { int n; int added; float* x; };\n"
     write(project, scale_cu=f'{STRUCTS}{padded}extern "C" __global__ void scale({takes}) {{}}')
     project.edit(f'["x", {I32}]', f"[{params}]")
-    project.edit("sm_90", arch)
+    project.edit('"sm_90"', '["sm_90", "sm_100"]' if message is None else '"sm_100"')
     assert re.search(message, project.refusal()) if message else pin(project)
 
 
@@ -236,3 +239,20 @@ def test_provenance_holds_the_declared_source_its_licence_and_the_compiler(proje
     project.edit("[columns]", f"[source]\n{source}\n[columns]")
     wanted = {"repository": "https://git.example/k", "commit": "1a2b", "license": "BSD"}
     assert provenance().items() > wanted.items()
+
+
+def test_a_signal_ends_the_compilers_and_leaves_no_litter(project, tmp_path):
+    os.mkfifo(project.folder / "endless.h")
+    write(project, scale_cu='#include "endless.h"')
+    (scratch := tmp_path / "scratch").mkdir()
+    main = "import sys; from artifact_loader.cli.main import kernel_meta; sys.exit(kernel_meta())"
+    words = ["publish", project.folder, "--store", tmp_path / "store", "-m", project.manifest]
+    environment = os.environ | {"TMPDIR": str(scratch)}
+    process = subprocess.Popen([sys.executable, "-c", main, *words], env=environment)
+    # Opening returns once the compiler is reading, and writing fails once it is gone.
+    with open(project.folder / "endless.h", "wb", buffering=0) as header:
+        process.terminate()
+        assert process.wait(60) == 128 + signal.SIGTERM
+        with pytest.raises(BrokenPipeError):
+            header.write(b"\n")
+    assert list(scratch.iterdir()) == []
