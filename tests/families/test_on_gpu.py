@@ -77,16 +77,30 @@ def test_a_nan_stays_in_its_own_sequence():
 
 
 def test_wild_offsets_lengths_and_pages_reach_no_other_memory():
-    q, k, v = (random(200, 2, 128) for _ in "qkv")
-    pages = random(4, 2, 16, 128)
+    band, buffers = 1 << 20, []
+
+    def guarded(*shape, dtype=torch.bfloat16):
+        """NaN lies on both sides, which a stray write replaces and a stray read spreads."""
+        buffers.append(poisoned(band + math.prod(shape) + band, dtype=dtype))
+        return buffers[-1][band:-band].view(shape).normal_()
+
+    q, k, v, out = (guarded(200, 2, 128) for _ in range(4))
+    pages, weights = guarded(4, 2, 16, 128), guarded(3, 128, 64)
+    decoded, product = guarded(2, 2, 128), guarded(200, 64)
+    state = guarded(3, 2, 128, 128, dtype=torch.float32)
+    inputs = q, k, v, pages, weights
+    before = [tensor.clone() for tensor in inputs]
     for _ in range(20):
         offsets = torch.randint(-(2**31), 2**31, [4], dtype=torch.int32)
         offsets >>= torch.randint(0, 32, [4], dtype=torch.int32)
-        family("fmha")(q, k, v, cu_seqlens_q=offsets, cu_seqlens_k=offsets)
-        family("fmha")(q[:2], pages, pages, kv_lens=offsets[:2], page_table=offsets.view(2, 2))
-        family("gdn_prefill")(q, k, v, cu_seqlens=offsets)
-        family("batched_gemm")(q[:, 0], random(3, 128, 64), offsets)
-    torch.cuda.synchronize()
+        lengths, table = offsets[:2], offsets.view(2, 2)
+        family("fmha")(q, k, v, cu_seqlens_q=offsets, cu_seqlens_k=offsets, out=out)
+        family("fmha")(q[:2], pages, pages, kv_lens=lengths, page_table=table, out=decoded)
+        family("gdn_prefill")(q, k, v, cu_seqlens=offsets, out=out, final_state=state)
+        family("batched_gemm")(q[:, 0], weights, offsets, out=product)
+        assert decoded.isfinite().all() and product.isfinite().all()
+    assert all(one[:band].isnan().all() and one[-band:].isnan().all() for one in buffers)
+    assert all(map(torch.equal, inputs, before))
 
 
 def test_the_tile_counter_survives_graph_replay_and_two_streams():

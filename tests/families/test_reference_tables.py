@@ -85,6 +85,15 @@ def test_every_family_is_pinned_and_has_requirements():
     assert all((MANIFESTS / f"reference.{name}.requirements.toml").exists() for name in names)
 
 
+def test_no_pin_is_stale(tmp_path):
+    advice = "run tools/publish-reference, and commit what it changes"
+    sources = [*FAMILIES.glob("*/family.toml"), *FAMILIES.glob("*/*.py")]
+    lines = {f"{sha256_of(p.read_bytes())}  {p.relative_to(FAMILIES.parent)}" for p in sources}
+    assert lines == set((MANIFESTS / "reference.sha256").read_text().splitlines()), advice
+    (starter,) = publish([build_family(read_spec(FAMILIES / "add_rmsnorm"))], tmp_path)
+    assert starter.pin == read_manifest(MANIFESTS / "reference.toml").pins["add_rmsnorm"], advice
+
+
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_the_variants_meet_the_requirements(whole, name):
     requirements = MANIFESTS / f"reference.{name}.requirements.toml"
