@@ -63,9 +63,7 @@ def begins_with(pattern: bytes) -> Callable[[str], bool]:
 
 
 @contextmanager
-def writing_output(
-    path: str, kind: str = "", is_ours: Callable[[str], bool] = bool
-) -> Iterator[BinaryIO]:
+def writing_output(path: str, kind: str, is_ours: Callable[[str], bool]) -> Iterator[BinaryIO]:
     """Writes under the rule of `check_output`. A link, a pipe or a device stays one."""
     check_output(path, kind, is_ours)
     if os.path.exists(path) and not os.path.isfile(path):

@@ -32,6 +32,22 @@ def test_a_pipe_is_written_to_and_not_replaced(write_to):
         assert Path("pipe").is_fifo() and reader.read()
 
 
+@pytest.mark.parametrize("name", ["m.toml", "requirements.toml", "notes"])
+def test_a_strangers_file_stays(write_to, name):
+    Path("notes").write_text("# My notes\n")
+    before = Path(name).read_text(), Path("m.toml").read_text()
+    code, output = write_to(name)
+    assert code == 1 and f"{name} exists and is not" in output
+    assert (Path(name).read_text(), Path("m.toml").read_text()) == before
+
+
+def test_an_earlier_output_is_replaced(write_to):
+    manifest = Path("m.toml").read_text()
+    for _ in range(2):
+        Path("m.toml").write_text(manifest)
+        assert write_to("output")[0] == 0 and Path("output").read_bytes()
+
+
 def test_a_folder_is_refused_by_name(write_to):
     before = Path("m.toml").read_text()
     code, output = write_to("store")

@@ -96,12 +96,15 @@ def test_the_variable_is_the_default(sync, monkeypatch, capsys):
     assert [len(read_manifests(path)) for path in "bc"] == [2, 1]
 
 
-@pytest.mark.parametrize("command", ["query", "report", "header", "check"])
+@pytest.mark.parametrize(
+    "command",
+    ["query", "report", "header", "check", "bump", "publish f --store=s", "import f --store=s"],
+)
 def test_a_command_that_takes_one_drops_none(command, monkeypatch, capsys):
     monkeypatch.setenv("ARTIFACT_LOADER_MANIFESTS", "manifest.toml,newer.toml")
     for words in (BOTH, ()):
         with pytest.raises(SystemExit, match="2"):
-            kernel_meta([command, *words])
+            kernel_meta([*command.split(), *words])
         assert "names 2 manifests" in capsys.readouterr().err
 
 
