@@ -58,7 +58,7 @@ def rebuilt_rows(pairing: Pairing) -> list[int]:
     return sorted(
         b
         for a, b in pairing.partners.items()
-        if old[a] != new[b] and (len(old[a]) != len(new[b]) or any(map(differs, old[a], new[b])))
+        if len(old[a]) != len(new[b]) or any(map(differs, old[a], new[b]))
     )
 
 
@@ -99,15 +99,19 @@ def unseen_rebuilds(pairing: Pairing) -> Iterator[Change]:
 def fact_changes(pairing: Pairing) -> Iterator[Change]:
     old, new = pairing.old, pairing.new
     pairs = sorted((pairing.partners | pairing.successors).items())
-    differing = [(a, b) for a, b in pairs if old.kernels[a] != new.kernels[b]]
+    # Most entries change in one of a few ways, so each way is looked at once.
+    alike: dict[object, tuple[Kernel, Kernel, list[int]]] = {}
+    for a, b in pairs:
+        for was, now in zip(old.kernels[a], new.kernels[b], strict=False):
+            if (key := (was[2:], now[2:]))[0] != key[1]:
+                alike.setdefault(key, (was, now, []))[2].append(b)
     for kind, (what, fact) in _FACTS.items():
+        ways = ((fact(was), fact(now), numbers) for was, now, numbers in alike.values())
         steps = [
-            (b, before, after)
-            for a, b in differing
-            for before, after in zip(
-                map(fact, old.kernels[a]), map(fact, new.kernels[b]), strict=False
-            )
+            (number, before, after)
+            for before, after, numbers in ways
             if before != after and None not in (before, after)
+            for number in numbers
         ]
         # With no launch description, it is the caller's own code that lays out the parameters.
         breaking = kind == "params" and new.table.call is None
@@ -121,7 +125,8 @@ def fact_changes(pairing: Pairing) -> Iterator[Change]:
         before, after = list(old.column(kind)), list(new.column(kind))
         steps = [(b, text(before[a]), text(after[b])) for a, b in pairs if before[a] != after[b]]
         yield from _steps_change(kind, what, new.table, steps)
-    yield from _launch_change(pairing, pairs)
+    if old.table.call or new.table.call:
+        yield from _launch_change(pairing, pairs)
     lacking = [b for a, b in pairs if b in new.without_binary and a not in old.without_binary]
     if lacking:
         yield rows_change("no_binary", new.table, lacking, "listed without a binary now")

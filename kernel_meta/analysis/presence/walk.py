@@ -79,6 +79,8 @@ class Walk:
         needed = self._open if signature else resolver.required - given.keys()
         self._is_request = "arch" in requirement.axes and implied.keys() >= set(needed)
         self.judge = Judge(self.trees, subject.prover, frozenset(derived))
+        self._size_depth = self.judge.depth
+        self._fitting_suffices = subject.is_plain and not (self._is_request or self._is_forbid)
 
         self._devices: list[Device] = []
         self._views = [_View(subject.whole, self._defaults)]
@@ -116,9 +118,12 @@ class Walk:
         return self.trees.join(0, tuple(children))
 
     def _over_columns(self, depth: int, exclusions: int, view: _View, rows: RowSet) -> Tree:
-        if not rows or exclusions & self.trees.settled[depth]:
+        if not rows or (exclusions and exclusions & self.trees.settled[depth]):
             return self.trees.uniform(depth, exclusions, self._no_rows)
-        if depth == self.judge.depth:
+        if depth == self._size_depth:
+            view.reached[exclusions] = view.reached.get(exclusions, 0) | rows
+            if self._fitting_suffices and not exclusions:
+                return Verdict.PASSED
             return self._over_sizes(depth, exclusions, view, rows)
         classes = view.classes.get(depth)
         if classes is None:
@@ -156,7 +161,6 @@ class Walk:
         trees, subtable = self.trees, view.subtable
         if self._is_forbid:
             return self.judge.forbidden(Group(subtable, rows).guards, exclusions)
-        view.reached[exclusions] = view.reached.get(exclusions, 0) | rows
         if self._is_request:
             rows &= view.by_default
             for name, source in self._followers.items():
@@ -167,7 +171,7 @@ class Walk:
                 return trees.uniform(depth, exclusions, Verdict.NOT_BY_DEFAULT)
             return self.judge.required(Group(subtable, rows), self._devices[0], exclusions, True)
         passed = trees.uniform(depth, exclusions, Verdict.PASSED)
-        if self._subject.is_plain:
+        if self._fitting_suffices:
             return passed
         tree = trees.uniform(depth, exclusions, Verdict.MISSING)
         for group, device in self._requests(subtable, rows):

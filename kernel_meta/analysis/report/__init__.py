@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 import html
+import io
 import json
 import string
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from kernel_meta import expression
 from kernel_meta.analysis.requests import devices_for, guarded_sizes, without_binary
 from kernel_meta.arch import KNOWN_CHIPS, Device
 from kernel_meta.columns import format_value
+from kernel_meta.formatting import one_line
 from kernel_meta.resolve.resolver import Resolver
 from kernel_meta.resolve.rowsets import RowSet, row_set
 from kernel_meta.table import Field
@@ -49,10 +51,14 @@ def _family(pin: str, resolver: Resolver, devices: Sequence[Device]) -> dict[str
         alike.setdefault((rows.usable, rows.arch), []).append(device.arch)
     blobs = table.blobs
     places = {blob.sha256: at for at, blob in enumerate(blobs)}
-    symbols, used = list[str](), list[list[int]]()
-    for of_row in map(table.kernels, range(len(table))):
-        symbols.append(", ".join([kernel.symbol for kernel in of_row]))
-        used.append([places[kernel.sha256] for kernel in of_row if kernel.sha256 in places])
+    # A line of text for each entry takes far less memory than a list would.
+    symbols, used = io.StringIO(), io.StringIO()
+    for kernels in map(table.kernels, range(len(table))):
+        for kernel in kernels:
+            symbols.write(f"{one_line(kernel.symbol)} ")
+            used.write(f"{places.get(kernel.sha256, '')} ")
+        symbols.write("\n")
+        used.write("\n")
     return {
         "name": table.name,
         "pin": pin,
@@ -76,8 +82,8 @@ def _family(pin: str, resolver: Resolver, devices: Sequence[Device]) -> dict[str
         ],
         "withoutBinary": bits(row_set(without_binary(table), len(table))),
         "blobBytes": [blob.size for blob in blobs],
-        "blobs": used,
-        "symbols": symbols,
+        "blobs": used.getvalue(),
+        "symbols": symbols.getvalue(),
     }
 
 

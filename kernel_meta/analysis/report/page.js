@@ -4,6 +4,11 @@
 
 const MAX_GRID_VALUES = 100, MAX_OPTIONS = 1000, PAGE_ENTRIES = 50;
 const families = JSON.parse(document.getElementById("data").textContent);
+for (const family of families) {
+  const lines = text => text.split("\n").map(line => line.trim());
+  family.symbols = lines(family.symbols);
+  family.blobs = lines(family.blobs).map(line => line ? line.split(/ +/).map(Number) : []);
+}
 
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
