@@ -29,11 +29,19 @@ def chooses_tuning(table: Table) -> bool:
     return table.call is not None or preferred or bool(table.guards)
 
 
-def request_columns(table: Table) -> list[str]:
-    """Those that an ordinary request gives, or leaves to their defaults."""
+def request_columns(table: Table, optional: bool = True) -> list[str]:
+    """The columns that an ordinary request gives, or leaves to their defaults.
+
+    A tuning column that is an argument with no default is `optional`: a call may leave it out.
+    """
     if not chooses_tuning(table):
         return list(table.columns)
-    from_call = Signature(table.call, table.columns, table.name).scope.kinds if table.call else {}
+    from_call: set[str] = set()
+    if table.call:
+        signature = Signature(table.call, table.columns, table.name)
+        from_call = set(signature.scope.kinds)
+        if not optional:
+            from_call -= {one.name for one in signature.scalars if one.default is None}
     return [name for name, c in table.columns.items() if not c.tuning or name in from_call]
 
 

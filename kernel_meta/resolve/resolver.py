@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from kernel_meta.arch import Device
-from kernel_meta.resolve.matching import GuardRows, Matcher, Request
-
-__all__ = ["GuardRows", "Request", "Resolver"]
+from kernel_meta.resolve.matching import Matcher, Request
 
 
 class Resolver(Matcher):

@@ -26,6 +26,8 @@ def random_number(rng, depth):
         )
     x, y = random_number(rng, depth - 1), random_number(rng, depth - 1)
     forms = [f"({x} {symbol} {y})" for symbol in ("+", "-", "*", "//", "%", "<", "==")]
+    forms += [rng.choice([f"({x} {symbol} {y})" for symbol in ("<<", ">>", "&", "|", "^")])] * 2
+    forms.append(f"next_power_of_2({x})")
     forms += [f"{name}({x}, {y})" for name in ("min", "max", "cdiv")]
     return rng.choice([*forms, f"({x} if {random_number(rng, depth - 1)} else {y})"])
 
@@ -80,6 +82,9 @@ def test_an_example_is_found_exactly_where_there_is_one(seed):
         ("cdiv(m, 128) * cdiv(n, 128) <= 66", "cdiv(m, 128) * cdiv(n, 256) <= 66"),
         ("n != 3000000019", "n >= 0"),
         ("m * n != 1000003 * 7", "m >= 0"),
+        ("n & 15 == 0", "n % 8 == 0"),
+        ("n >> 4 <= 3", "n < 65"),
+        ("next_power_of_2(n) <= 1024", "n <= 1025"),
         ("n * n <= 1000000", "n <= 1001"),
         ("(n if m > 4 else 2 * n) <= 64", "n <= 64"),
     ],

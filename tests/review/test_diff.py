@@ -58,7 +58,7 @@ def test_a_removed_entry_breaks_only_if_nothing_takes_its_place():
     assert (counts(family), family.breaking) == ({"removed": 1, "moved": 1}, False)
     assert "arch=sm_103 now gets arch=sm_100f" in formats.as_text([family])
     family = diff([general, special], [special])
-    assert (counts(family), breaking(family)) == ({"removed": 1, "lost": 1}, ["lost"])
+    assert (counts(family), breaking(family)) == ({"removed": 1, "lost": 2}, ["lost"])
     assert family.changes[0].items()[0]["request"]["arch"] == "sm_100"
 
 

@@ -102,6 +102,15 @@ def test_a_new_tensor_map_is_not_proved_to_suit_old_calls(command):
     assert "not proved to work" in command("diff", "old.toml", "new.toml")[1]
 
 
+def test_a_tuning_argument_may_be_given_or_left_out(command):
+    for manifest, tiles in ("one.toml", [8]), ("tie.toml", [8, 32]), ("best.toml", [8, 16]):
+        pin(manifest, [make_row(tile=n) for n in tiles], call={"args": [TENSOR, {"name": "tile"}]})
+    Path("requirements.toml").write_text(REQUIRE)
+    assert [command("check", "-m", name)[0] for name in ("one.toml", "tie.toml")] == [0, 1]
+    pairs = ("one.toml", "best.toml"), ("one.toml", "tie.toml"), ("best.toml", "one.toml")
+    assert [command("diff", *pair, "--fail-on-breaking")[0] for pair in pairs] == [0, 1, 1]
+
+
 def test_a_newer_driver_must_have_its_binary_too(command):
     rows = [make_row(min_driver=12000), make_row(min_driver=13000)]
     pin("m.toml", rows, blobs=make_draft(rows[:1]).contents.blobs)

@@ -78,7 +78,7 @@ def test_the_page(command, tmp_path):
 
     size = len(image_of("a")) / 1000
     one, two = f"1{size:.1f} kB", f"2{2 * size:.1f} kB"
-    assert seen["first"]["sm_100"] == [
+    assert seen["first"]["sm_100, sm_107"] == [
         ["dtype ↓  head_dim →", "64", "128", "256"],
         ["bf16", two, one, "none"],
         ["fp16", "none", one, "none"],
@@ -89,7 +89,7 @@ def test_the_page(command, tmp_path):
         ["sm_100f", "false"],
         ["sm_100f", "true"],
     ]
-    assert seen["sized"]["sm_100"][2] == ["fp16", "none", "none", "none"]
+    assert seen["sized"]["sm_100, sm_107"][2] == ["fp16", "none", "none", "none"]
     assert seen["filtered"]["sm_103"][:2] == [
         ["dtype ↓  layout →", HOSTILE, "plain"],
         ["bf16", one, "none"],

@@ -93,7 +93,16 @@ def changed(rng, family):
             )
         },
         {"tiles": rng.choice(["rows // 2", "64 // rows", "rows + window"])},
-        {"grid": rng.choice([[1, "rows"], ["cdiv(rows, tile)"], ["rows // (tile - 1)"]])},
+        {
+            "grid": rng.choice(
+                [
+                    [1, "rows"],
+                    ["rows * (1 // (sm_count // 2000))"],
+                    ["cdiv(rows, tile)"],
+                    ["rows // (tile - 1)"],
+                ]
+            )
+        },
         {
             "param": rng.choice(
                 ['u8 = "rows"', 'i32 = "rows", multiple_of = 2', 'f32 = "1 / window"']

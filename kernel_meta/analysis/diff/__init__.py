@@ -14,6 +14,7 @@ from kernel_meta.analysis.diff.entries import (
     unseen_rebuilds,
 )
 from kernel_meta.analysis.diff.pairing import Pairing
+from kernel_meta.analysis.requests import request_columns
 from kernel_meta.table import Table
 
 __all__ = ["FamilyDiff", "compare_tables"]
@@ -47,10 +48,15 @@ def compare_tables(name: str, old: Pinned | None, new: Pinned | None) -> FamilyD
 
 def _changes(old: Table, new: Table, counts: dict[str, int]) -> list[Change]:
     pairing = Pairing(old, new)
-    answers = Answers(pairing)
-    counts.update(lost=len(answers.lost), moved=len(answers.moved), changed=len(pairing.successors))
-    changes = [*answers.changes(), *shift_changes(pairing), *declared_changes(old, new)]
-    served = {asked.old_row for asked in (*answers.lost, *answers.unproved, *answers.moved)}
+    forms = [Answers(pairing)]
+    if request_columns(old) != request_columns(old, optional=False):
+        forms.append(Answers(pairing, optional=False))
+    counts["lost"] = sum(len(answers.lost) for answers in forms)
+    counts["moved"] = sum(len(answers.moved) for answers in forms)
+    counts["changed"] = len(pairing.successors)
+    changes = [change for answers in forms for change in answers.changes()]
+    changes += [*shift_changes(pairing), *declared_changes(old, new)]
+    served = {one.old_row for form in forms for one in (*form.lost, *form.unproved, *form.moved)}
     for kind, table, numbers in (
         ("added", new, pairing.added),
         ("removed", old, pairing.removed),

@@ -57,21 +57,22 @@ class Asked(NamedTuple):
 
 
 class Answers:
-    def __init__(self, pairing: Pairing) -> None:
+    def __init__(self, pairing: Pairing, optional: bool = True) -> None:
+        """The requests give the `optional` tuning arguments, or else leave them all out."""
         self._pairing = pairing
         self._old, self._new = Subtable(pairing.old.table), Subtable(pairing.new.table)
         # A new signature is breaking in any case, and the two would mean different calls.
         same_call = self._old.table.call == self._new.table.call
         self._before = Prover(self._old.table, use_signature=same_call)
         self._after = Prover(self._new.table, use_signature=same_call)
-        self._names = request_columns(self._old.table)
+        self._names = request_columns(self._old.table, optional)
         self._excused = {} if chooses_tuning(self._old.table) else pairing.successors
         """The changes of their columns say what became of these entries' requests."""
         self._shared = [name for name in self._names if name in self._new.columns]
         given = self._new.with_defaults(dict.fromkeys(self._shared))
         self._implied = [name for name in given if name not in self._shared]
         # Otherwise the request lacks a column, which the change of columns reports.
-        self._must_settle = given.keys() >= set(request_columns(self._new.table))
+        self._must_settle = given.keys() >= set(request_columns(self._new.table, optional))
         self._devices = self._alike_devices()
         self._drivers = (
             drivers_for(self._old.table, self._new.table) if pairing.has_binaries else [None]
@@ -127,7 +128,7 @@ class Answers:
         """Only a call that one of these old or new rows fits can fare differently."""
         pairing, old, new = self._pairing, self._old.table, self._new.table
         if list(old.columns.values()) != list(new.columns.values()) or (
-            self._names != request_columns(new)
+            request_columns(old) != request_columns(new)
         ):
             return set(range(len(old))), set()
         fields = ["guard", "min_driver", "shared_kib"]

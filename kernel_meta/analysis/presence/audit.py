@@ -55,7 +55,9 @@ def audit_table(whole: Subtable) -> Audit:
         # Only a guard, or a rival with all the same values, can keep a usable entry from a request.
         for group in whole.groups(names, least=1 if table.guards and is_whole else 2):
             numbers = group.numbers
-            if (key := (is_whole, *map(prover.likeness, numbers))) not in known:
+            if (
+                key := (is_whole, *map(prover.likeness(not is_whole).__getitem__, numbers))
+            ) not in known:
                 known[key] = _examine(prover, group, devices, is_whole)
             beaten += [numbers[at] for at in known[key].beaten]
             if tie := known[key].tie:

@@ -47,7 +47,7 @@ class Judge:
 
     def required(self, group: Group, device: Device, exclusions: int, must_settle: bool) -> Tree:
         """Unless the request `must_settle`, its caller may add tuning values to break a tie."""
-        key = (device, exclusions, *map(self._prover.likeness, group.numbers))
+        key = (device, exclusions, *map(self._prover.likeness().__getitem__, group.numbers))
         if key not in self._known:
             risks = (
                 r for r in self._risks(group, device, must_settle) if FALSE not in r.conditions

@@ -32,7 +32,7 @@ class Subject:
     def __init__(self, resolver: Resolver) -> None:
         table, self.resolver = resolver.table, resolver
         self.whole, self.prover = Subtable(table), Prover(table, contiguous=True)
-        self.asked = request_columns(table)
+        self.asked = request_columns(table, optional=False)
         self.is_plain = table.call is None and not table.guards and not self.prover.without_binary
         """Then any entry that fits a cell's columns serves all its sizes."""
 

@@ -53,12 +53,7 @@ class Prover:
             self._in_call = [
                 n for n in table.columns if n in named and n in self.signature.scope.kinds
             ]
-        ranking = [
-            name
-            for name, column in table.columns.items()
-            if column.tuning or (call and column.default_from)
-        ]
-        self._telling = [*ROW_FIELDS, *dict.fromkeys([*ranking, *self._used, *self._in_call])]
+        self.likeness = functools.cache(self._likeness)
         self._calls = functools.cache(self._make_calls)
         self._read = functools.cache(self._read_launch)
         self._demands = functools.cache(self._make_demands)
@@ -73,9 +68,22 @@ class Prover:
     def guard(self, number: int) -> str:
         return str(self.table.fields["guard"].at(number))
 
-    def likeness(self, number: int) -> object:
-        """Entries with equal likeness differ only in columns that neither rank nor launch uses."""
-        return self._likeness[number]
+    def _likeness(self, with_tuning: bool = True) -> list[int]:
+        """Numbers the entries, such that equal numbers mean equal rank, guard, binary and launch.
+
+        Tuning values do not rank the entries of a request that names them all.
+        """
+        table, numbers = self.table, range(len(self.table))
+        names = [*ROW_FIELDS, *self._used, *self._in_call]
+        for name, column in table.columns.items():
+            if (with_tuning and column.tuning) or (self.signature and column.default_from):
+                names.append(name)
+        parts: list[Any] = [table.fields[name].codes() for name in dict.fromkeys(names)]
+        parts.append(map(self.without_binary.__contains__, numbers))
+        if self.signature:
+            parts += [(id(table.launch(n)) for n in numbers), map(self.kernel_facts, numbers)]
+        ids: dict[object, int] = {}
+        return [ids.setdefault(key, len(ids)) for key in zip(*parts, strict=True)]
 
     def choose(
         self, group: Group, device: Device, calls: Calls, derived: frozenset[str] = frozenset()
@@ -109,16 +117,6 @@ class Prover:
         return self._demands(
             calls, id(launch), values, self.kernel_facts(number), device.shared_limit_bytes
         )
-
-    @functools.cached_property
-    def _likeness(self) -> list[int]:
-        parts: list[Any] = [self.table.fields[name].codes() for name in self._telling]
-        numbers = range(len(self.table))
-        parts.append(map(self.without_binary.__contains__, numbers))
-        if self.signature:
-            parts += [(id(self.table.launch(n)) for n in numbers), map(self.kernel_facts, numbers)]
-        ids: dict[object, int] = {}
-        return [ids.setdefault(key, len(ids)) for key in zip(*parts, strict=True)]
 
     def kernel_facts(self, number: int) -> tuple[Any, ...]:
         """What a launch depends on in an entry's kernels."""

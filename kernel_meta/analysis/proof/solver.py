@@ -69,8 +69,9 @@ def _solve(goal: Term, box: tuple[tuple[str, Span], ...], steps: int) -> Answer:
 
 class _Search:
     def __init__(self, goal: Term, steps: int) -> None:
-        self._goal, self._steps = goal, steps
-        self._terms = terms.in_order([goal])
+        self._goal, self._terms = goal, terms.in_order([goal])
+        # Many guards need many steps, but a small question that is not settled soon never will be.
+        self._steps = min(steps, steps // 10 + len(self._terms) ** 2)
         self._variables = [term for term in self._terms if term.kind == "variable"]
         self._users: dict[Term, list[Term]] = {term: [term] for term in self._terms}
         for term in self._terms:
