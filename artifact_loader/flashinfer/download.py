@@ -18,8 +18,9 @@ from artifact_loader.store.layout import IMPORTS
 from artifact_loader.store.mirrors import Answer, explain
 from artifact_loader.store.objects import wanted_file
 from artifact_loader.store.search import Search
-from artifact_loader.transports import open_store, without_secrets
+from artifact_loader.transports import open_store
 from artifact_loader.transports.base import Missing
+from artifact_loader.transports.urls import without_secrets_in
 from kernel_meta.errors import InputError, StoreUnavailable
 from kernel_meta.importers.flashinfer import KERNEL_MAP
 from kernel_meta.importers.flashinfer.pins import CHECKSUMS, Pins, load_pins, read_checksums
@@ -56,7 +57,7 @@ def downloaded_wheel(requirement: str, index_url: str | None, settings: Settings
         )
         wheels = list(Path(folder).glob("*.whl"))
         if done.returncode or len(wheels) != 1:
-            cause = re.sub(r"\w+://\S+", lambda url: without_secrets(url[0]), done.stderr.strip())
+            cause = without_secrets_in(done.stderr.strip())
             raise StoreUnavailable(f"pip cannot download {requirement}:\n{cause}")
         yield wheels[0]
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from artifact_loader.extras import needing
 from artifact_loader.settings import Settings
@@ -24,13 +24,15 @@ from artifact_loader.transports.base import (
     Unreachable,
     status_failure,
 )
-from artifact_loader.transports.timeouts import Pace, upload_while_progressing
-from artifact_loader.transports.urls import parse_url, without_secrets
+from artifact_loader.transports.timeouts import Pace, while_progressing
+from artifact_loader.transports.urls import parse_url, without_secrets, without_secrets_in
 from kernel_meta.errors import InputError
 
 with needing("buckets", "a store in a bucket"):
     import obstore
     from obstore import exceptions
+
+T = TypeVar("T")
 
 # obstore needs a limit for a whole request, though only a lack of progress should end one.
 _MAX_REQUEST = timedelta(days=1)
@@ -74,42 +76,41 @@ class BucketStore(Store):
 
     @contextmanager
     def open(self, name: str) -> Iterator[Readable]:
-        with _as_store_failure():
-            chunks = iter(obstore.get(self._bucket, name).stream(min_chunk_size=1))
-        yield _Body(chunks, Pace(self._timeout_seconds))
+        answer = self._ask(lambda: obstore.get(self._bucket, name))
+        yield _Body(iter(answer.stream(min_chunk_size=1)), Pace(self._timeout_seconds))
 
     def names(self, folder: str) -> list[str]:
         return [found.name for found in self.listing(folder)]
 
     def listing(self, folder: str) -> list[Listed]:
-        with suppress(Missing), _as_store_failure():
+        with suppress(Missing):
             return [
                 Listed(found["path"], found["size"], found["last_modified"].timestamp())
-                for found in obstore.list(self._bucket, folder).collect()
+                for found in self._ask(obstore.list(self._bucket, folder).collect)
             ]
         return []
 
     def write(self, name: str, data: bytes, condition: Any = None) -> None:
-        with _as_store_failure():
-            upload_while_progressing(
-                lambda: obstore.put(self._uploader, name, data, mode=condition),
-                self._timeout_seconds,
-            )
+        self._ask(lambda: obstore.put(self._uploader, name, data, mode=condition))
 
     def delete(self, name: str) -> None:
-        with suppress(Missing), _as_store_failure():
-            obstore.delete(self._bucket, name)
+        with suppress(Missing):
+            self._ask(lambda: obstore.delete(self._bucket, name))
 
     def update(self, name: str, change: Callable[[], bytes | None]) -> None:
         condition: Any = "create"
-        with suppress(Missing), _as_store_failure():
-            found = obstore.head(self._bucket, name)
+        with suppress(Missing):
+            found = self._ask(lambda: obstore.head(self._bucket, name))
             marks = {"e_tag": found["e_tag"], "version": found["version"]}
             condition = {key: mark for key, mark in marks.items() if mark}
         if not condition:
             raise NoConditionalWrites("the server gives its objects no ETag")
         if data := change():
             self.write(name, data, condition)
+
+    def _ask(self, request: Callable[[], T]) -> T:
+        with _as_store_failure():
+            return while_progressing(request, self._timeout_seconds)
 
 
 connect = BucketStore
@@ -204,4 +205,4 @@ def _as_store_failure() -> Iterator[None]:
 
 
 def _first_line(error: Exception) -> str:
-    return re.sub(r"\w+://\S+", lambda url: without_secrets(url[0]), str(error).partition("\n")[0])
+    return without_secrets_in(str(error).partition("\n")[0])

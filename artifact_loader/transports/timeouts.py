@@ -6,23 +6,28 @@ any single byte of an answer, even of an endless header, starts it again.
 
 from __future__ import annotations
 
+import fcntl
 import http.client
 import io
 import os
 import select
 import socket
 import struct
+import termios
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from artifact_loader.transports.base import Unreachable
 
+T = TypeVar("T")
+
 _MIN_BYTES_PER_SECOND = 1024
-# Linux's `struct tcp_info`, up to and including `tcpi_bytes_acked`.
-_TCP_INFO = struct.Struct("120xQ")
+# These are `tcpi_bytes_acked` and `tcpi_bytes_received` in Linux's `struct tcp_info`.
+_TCP_INFO = struct.Struct("120xQQ")
 _this_thread = threading.local()
 
 
@@ -98,49 +103,47 @@ class PacedConnection(http.client.HTTPConnection):
         return super().getresponse()
 
     def _upload(self, body: memoryview) -> None:
-        """Ends when the answer starts, or when the peer has taken nothing for a whole timeout."""
+        """Ends when the peer has all of the body, or has taken nothing for a whole timeout."""
         self.sock.settimeout(self.timeout)
-        number, answer = self.sock.fileno(), select.poll()
-        answer.register(number, select.POLLIN)
-        while True:
-            before = _bytes_acknowledged(number)
-            with suppress(TimeoutError):
-                if body:
+        number, hang_up, pause_ms = self.sock.fileno(), select.poll(), 0.5
+        hang_up.register(number, select.POLLRDHUP)
+        moved, moved_at = _bytes_moved(number), time.monotonic()
+        # The kernel still holds up to megabytes of the body after the last `send`.
+        while body or any(fcntl.ioctl(number, termios.TIOCOUTQ, bytes(4))):
+            if body:
+                with suppress(TimeoutError):
                     body = body[self.sock.send(body[: 1 << 16]) :]
-                    continue
-                # The kernel may still hold megabytes of it.
-                if answer.poll(1000 * (self.timeout or 0)):
-                    return
-            if _bytes_acknowledged(number) == before:
+            elif hang_up.poll(pause_ms := min(2 * pause_ms, 20)):
+                return
+            if moved != (moved := _bytes_moved(number)):
+                moved_at = time.monotonic()
+            elif time.monotonic() - moved_at >= (self.timeout or 0):
                 raise TimeoutError
 
 
-def upload_while_progressing(upload: Callable[[], object], timeout_seconds: float) -> None:
+def while_progressing(request: Callable[[], T], timeout_seconds: float) -> T:
     """For a library that reports no progress, so all of this process's sockets stand in for it."""
-    failures: list[BaseException] = []
+    outcome: Future[T] = Future()
 
     def run() -> None:
         try:
-            upload()
+            outcome.set_result(request())
         except BaseException as error:
-            failures.append(error)
+            outcome.set_exception(error)
 
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    thread.join(min(timeout_seconds, 1))
-    before = None
-    while thread.is_alive():
-        sent = sum(_bytes_acknowledged(int(number)) for number in os.listdir("/proc/self/fd"))
-        if sent == before:
+    # The threads of a pool would be waited for at exit.
+    threading.Thread(target=run, daemon=True).start()
+    before, seconds = None, min(timeout_seconds, 1)
+    while not wait([outcome], seconds).done:
+        moved = sum(_bytes_moved(int(number)) for number in os.listdir("/proc/self/fd"))
+        if before is not None and abs(moved - before) < seconds * _MIN_BYTES_PER_SECOND:
             raise Unreachable("timed out")
-        before = sent
-        thread.join(timeout_seconds)
-    if failures:
-        raise failures[0]
+        before, seconds = moved, timeout_seconds
+    return outcome.result()
 
 
-def _bytes_acknowledged(descriptor: int) -> int:
-    """How much the peer has received, or 0 if this is no TCP socket."""
+def _bytes_moved(descriptor: int) -> int:
+    """Counts what has arrived at either end, or 0 if this is no TCP socket."""
     with suppress(OSError, struct.error):
         # With SOCK_NONBLOCK, Python leaves the mode of the borrowed descriptor as it is.
         sock = socket.socket(
@@ -150,5 +153,5 @@ def _bytes_acknowledged(descriptor: int) -> int:
             info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
         finally:
             sock.detach()
-        return int(_TCP_INFO.unpack(info)[0])
+        return int(sum(_TCP_INFO.unpack(info)))
     return 0

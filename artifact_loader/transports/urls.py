@@ -65,6 +65,11 @@ def without_secrets(location: str) -> str:
     return f"{scheme.rpartition('@')[2]}://{host}"
 
 
+def without_secrets_in(message: str) -> str:
+    """For another program's message, in which URLs stand among other words."""
+    return re.sub(r"\w+://\S+", lambda url: without_secrets(url[0]), message)
+
+
 def _has_login(text: str) -> bool:
     return "@" in text and bool(re.match(_LOGIN_WITHOUT_SCHEME, text, re.IGNORECASE))
 
