@@ -63,8 +63,16 @@ def import_families(
     origin = find_origin(tree, summary)
     known = {**(origin.provenance or (pins.provenance if pins else {})), **(provenance or {})}
     about: dict[str, object] = {"provenance": known} if known else {}
-    if known and not is_table and not re.search(_PART_OF_A_PROJECT, origin.place):
-        offered = [pin.family for pin in pins.folders] if pins else [one.name for one in listings]
+    if known and not is_table and (pins or not re.search(_PART_OF_A_PROJECT, origin.place)):
+        # A folder's further tables are unknown until it is read, so `same_folder` has those.
+        offered = [
+            one.name
+            for one in listings
+            if one.name not in flashinfer.in_folder_of(one, listings)[1:]
+        ]
+        if pins:  # A package holds only some of the pinned folders, and a download only the chosen.
+            held = flashinfer.local_folders(tree) if origin.provenance else None
+            offered = [pin.family for pin in pins.folders if held is None or pin.folder in held]
         about["same_source"] = sorted({prefix + name for name in offered})
     seen = f"{counted(len(listings), 'family')} in {chosen[0].about['format']}'s format"
     summary(", ".join([f"found {seen}", *(f"{key} {text}" for key, text in known.items())]))
@@ -74,7 +82,7 @@ def import_families(
     if not is_table:
         _report_skipped_files(tree, listings, summary)
     for listing in chosen:
-        twins = [prefix + one.name for one in listings if flashinfer.share_folder(one, listing)]
+        twins = [prefix + name for name in flashinfer.in_folder_of(listing, listings)]
         named = listing._replace(
             name=check_family_name(prefix + listing.name),
             about={**listing.about, **about, **({"same_folder": twins} if twins[1:] else {})},

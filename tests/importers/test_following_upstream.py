@@ -61,6 +61,9 @@ def test_a_package_is_recorded_however_it_is_given(run):
     run("import", wheel("1.0", files))
     expected = {"package": "flashinfer-cubin", "version": "1.0", "license": "Apache-2.0"}
     assert about("fmha")["provenance"].items() >= expected.items()
+    Path("artifacts.py").write_text(foreign.artifacts_py(files))
+    run("import", wheel("1.0", files), "--artifacts=artifacts.py", manifest="pinned.toml")
+    assert pins("pinned.toml") == pins()
     site = tree("site", foreign.package_files("flashinfer-cubin", "1.0", files))
     for number, source in enumerate([site, site / "flashinfer_cubin/cubins"]):
         run("import", source, manifest=f"{number}.toml")

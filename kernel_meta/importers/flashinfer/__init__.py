@@ -79,10 +79,10 @@ def list_pinned_families(
     tree: Tree, pins: Pins, families: Collection[str], note: Note
 ) -> list[Listing]:
     """Lists only what the pins vouch for."""
-    local_folders = {_store_folder(tree, local): local for local in find_folders(tree)}
+    held = local_folders(tree)
     listings: list[Listing] = []
     for pin in pins.for_families(families):
-        local = local_folders.get(pin.folder, pin.folder)
+        local = held.get(pin.folder, pin.folder)
         if posixpath.join(local, CHECKSUMS) in tree.paths:
             folder = _Folder(tree, local, pin.folder, pin.sha256)
             if pins.kernel_map and pin.name == "DEEPGEMM" and folder.holds(KERNEL_MAP):
@@ -104,8 +104,15 @@ def list_pinned_families(
     return listings
 
 
-def share_folder(one: Listing, other: Listing) -> bool:
-    return "folder" in one.about and one.about["folder"] == other.about.get("folder")
+def local_folders(tree: Tree) -> dict[str, str]:
+    """Maps each folder's path in a FlashInfer store to its path in the tree."""
+    return {_store_folder(tree, local): local for local in find_folders(tree)}
+
+
+def in_folder_of(listing: Listing, listings: Sequence[Listing]) -> list[str]:
+    """Names the families of one folder, or none for another project's family."""
+    folder = listing.about.get("folder")
+    return [one.name for one in listings if folder and one.about["folder"] == folder]
 
 
 def warn_of_absent_files(draft: Draft) -> str:
