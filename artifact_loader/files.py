@@ -165,12 +165,14 @@ def abandon_temporaries(for_good: bool = True) -> None:
 
 
 def _remove(path: str) -> None:
-    if os.path.isdir(path):
+    try:
+        os.unlink(path)
+    except IsADirectoryError:
         import shutil
 
         shutil.rmtree(path, ignore_errors=True)
-    with suppress(OSError):
-        os.unlink(path)
+    except OSError:
+        pass
 
 
 @contextmanager

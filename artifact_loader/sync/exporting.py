@@ -116,11 +116,12 @@ class _Tree:
         self.lacking: dict[str, list[str]] = {}
         """The paths that each blob is yet to be written to."""
         for path, sha256 in hashes.items():
-            if file_digest(file := self._files.path(path)) != sha256:
-                is_ours = os.path.exists(file) and os.stat(file).st_ino == self._inodes.get(path)
-                if not is_ours:
+            if os.path.lexists(file := self._files.path(path)):
+                if file_digest(file) == sha256:
+                    continue
+                if os.lstat(file).st_ino != self._inodes.get(path):
                     check_output(file, "a file", lambda _: False)
-                self.lacking.setdefault(sha256, []).append(path)
+            self.lacking.setdefault(sha256, []).append(path)
 
     def write(self, sha256: str, data: bytes) -> None:
         for path in self.lacking[sha256]:
