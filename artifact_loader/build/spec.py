@@ -6,7 +6,8 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -229,16 +230,34 @@ def _expand(
     matrices = [_axes({**block.matrix, "arch": block.arch, **c}, columns) for c in block.cases]
     if sum(math.prod(map(len, axes.values())) for axes in matrices) > room:
         raise InputError(f"{where} expands past the limit of {limits.ENTRIES} entries")
-    excluded = [_axes(table, columns) for table in block.exclude]
+    is_excluded = _matcher([_axes(table, columns) for table in block.exclude])
     variants = [
         Variant(str(cell.pop("arch")), cell, block.guard, launch)
         for axes in matrices
         for cell in _cells(axes, columns)
-        if not any(all(cell[name] in values for name, values in rule.items()) for rule in excluded)
+        if not is_excluded(cell)
     ]
     if not variants:
         raise InputError(f"{where} expands to no variant")
     return variants
+
+
+def _matcher(rules: list[dict[str, list[Value]]]) -> Callable[[_Cell], bool]:
+    """Tests a cell against all rules at once. Each rule is one bit of the sets."""
+    naming, allowing = defaultdict[str, int](int), defaultdict[tuple[str, Value], int](int)
+    for number, rule in enumerate(rules):
+        for name, values in rule.items():
+            naming[name] |= 1 << number
+            for value in values:
+                allowing[name, value] |= 1 << number
+
+    def matches(cell: _Cell) -> bool:
+        left = (1 << len(rules)) - 1
+        for name, named_by in naming.items():
+            left &= ~named_by | allowing.get((name, cell[name]), 0)
+        return bool(left)
+
+    return matches
 
 
 def _axes(table: Json, columns: Mapping[str, Column]) -> dict[str, list[Value]]:

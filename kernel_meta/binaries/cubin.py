@@ -32,7 +32,7 @@ def read_cubin(elf: Elf) -> Image:
         for attribute, payload in _records(elf.read(".nv.info"))
         if attribute == _REGISTERS
     )
-    entries, undefined = elf.symbols(_STO_ENTRY)
+    entries, undefined = elf.symbols(".symtab", _STO_ENTRY)
     kernels, traits = {}, {}
     for index, symbol in entries.items():
         kernels[symbol], traits[symbol] = _read_kernel(elf, symbol, target, registers.get(index, 0))

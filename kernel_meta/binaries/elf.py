@@ -18,7 +18,8 @@ _HEADER = struct.Struct("<4xBBxBB7xHHI8xQQI2xHHHHH")
 _SECTION = struct.Struct("<II16xQQI20x")
 _SYMBOL = struct.Struct("<IBBH16x")
 _NOTE = struct.Struct("<III")
-_SHT_NULL, _SHT_SYMTAB, _SHT_NOTE, _SHT_NOBITS = 0, 2, 7, 8
+_SHT_NULL, _SHT_NOTE, _SHT_NOBITS = 0, 7, 8
+_SYMBOL_TABLES = (2, 11)  # These are SHT_SYMTAB and SHT_DYNSYM.
 _SHN_XINDEX = 0xFFFF
 _ET_REL, _STB_GLOBAL, _STT_FUNC = 1, 1, 2
 # NVIDIA gives these sections types of its own, but like SHT_NOBITS they take no room in the file.
@@ -73,10 +74,10 @@ class Elf:
         section = self.sections.get(name)
         return self._read(section) if section else b""
 
-    def symbols(self, entry_bits: int = 0) -> tuple[dict[int, str], list[str]]:
+    def symbols(self, name: str, entry_bits: int = 0) -> tuple[dict[int, str], list[str]]:
         """Gives the functions with these bits of `st_other` by index, and the undefined names."""
-        table = self.sections.get(".symtab")
-        if table is None or table.type != _SHT_SYMTAB or table.size % _SYMBOL.size:
+        table = self.sections.get(name)
+        if table is None or table.type not in _SYMBOL_TABLES or table.size % _SYMBOL.size:
             raise BinaryError("its symbol table is missing or damaged")
         strings = self._read_index(table.link)
         entries, undefined = {}, []

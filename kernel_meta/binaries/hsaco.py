@@ -16,6 +16,7 @@ from kernel_meta.model import Kernel
 MACHINE = 224
 
 _NT_AMDGPU_METADATA = 32
+_POINTER = (Member(0, 8, "pointer"),)
 _CHIPS = {
     0x2C: "gfx900",
     0x2F: "gfx906",
@@ -51,7 +52,7 @@ def read_hsaco(elf: Elf) -> Image:
         raise BinaryError(f"its metadata note is damaged ({error!r})") from None
     if not chip or not chip.startswith("gfx"):
         chip = f"gfx?({elf.flags & 0xFF:#x})"  # The other members of its bundle may still serve.
-    unlinked = elf.describe_unlinked(elf.symbols()[1] if ".symtab" in elf.sections else [])
+    unlinked = elf.describe_unlinked(elf.symbols(".dynsym")[1] if ".dynsym" in elf.sections else [])
     found = re.search(rb"(clang) version ([\d.]{1,16})", elf.read(".comment"))
     compiler = b" ".join(found.groups()).decode() if found else ""
     return Image(Target(chip), kernels, traits, compiler=compiler, unlinked=unlinked)
@@ -62,7 +63,6 @@ def _read_kernel(description: dict[str, Any]) -> tuple[Kernel, Traits]:
     cluster = tuple(map(operator.index, description.get(".cluster_dims", ())[:3]))
     # The runtime fills in the hidden arguments itself.
     arguments = [a for a in description.get(".args", ()) if a[".value_kind"][:7] != "hidden_"]
-    kinds = [argument[".value_kind"] for argument in arguments]
     kernel = Kernel(
         str.strip(description[".name"]),
         sha256="",
@@ -73,7 +73,7 @@ def _read_kernel(description: dict[str, Any]) -> tuple[Kernel, Traits]:
         registers=operator.index(description.get(".vgpr_count", 0)),
         cluster=cluster if any(cluster) else (),
     )
-    params = [[Member(0, 8, "pointer")] if kind == "global_buffer" else [] for kind in kinds]
+    params = [_POINTER if one[".value_kind"] == "global_buffer" else () for one in arguments]
     every_kind = {argument[".value_kind"] for argument in description.get(".args", ())}
     dynamic = not every_kind.isdisjoint({"dynamic_shared_pointer", "hidden_dynamic_lds_size"})
     return kernel, Traits(required, dynamic, params)
