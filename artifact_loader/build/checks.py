@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
+import re
 from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 from kernel_meta.arch import KNOWN_CHIPS, Device, parse_device, parse_target, runs_on
@@ -16,6 +19,11 @@ from kernel_meta.model import Json, Kernel
 # These hold on every NVIDIA chip since sm_70, by cuda_occupancy.h.
 _BLOCK_REGISTERS, _REGISTER_STEP, _THREAD_STEP = 65536, 8, 128
 _MAX_BLOCK_DEPTH = 64
+_SCALAR_TYPES: list[tuple[Any, str]] = [
+    ("float", "float|double"),
+    ("pointer", r".*\*"),
+    ("integer", "((un)?signed )?(bool|char|short|int|long|long long)"),
+]
 _ADDRESSES = {"pointer", "integer"}
 
 
@@ -62,7 +70,8 @@ def check_params(
 ) -> None:
     """Compares each declared field with the members that the compiler put in its bytes."""
     crossed: dict[str, str] = {}
-    for number, members in enumerate(traits.params):
+    for number, (told, named) in enumerate(zip_longest(traits.params, _members_in_name(kernel))):
+        members = told or named or ()
         unset, starts = set(members), [member.offset for member in members]
         for field in params[number].fields if members else ():
             end = field.offset + FIELD_BYTES[field.kind]
@@ -90,6 +99,28 @@ def check_params(
     # An address may travel as an integer, but not in both directions at once.
     if len(crossed) > 1:
         raise BinaryError(", and ".join(crossed.values()))
+
+
+def _members_in_name(kernel: Kernel) -> list[list[Member]]:
+    """A C++ name holds the types of its scalar parameters."""
+    if not kernel.symbol.startswith("_Z"):
+        return []
+    demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+    demangle.restype = ctypes.c_void_p
+    text = ctypes.c_char_p(demangle(kernel.symbol.encode(), None, None, None))
+    signature = (text.value or b"").decode(errors="replace")
+    ctypes.CDLL(None).free(text)
+    # Template arguments may hold commas, and a type with brackets of its own gives no match.
+    while (shorter := re.sub(r"<[^<>]*>", "", signature)) != signature:
+        signature = shorter
+    found = re.search(r"\(([^()]*)\)$", signature)
+    types = found[1].split(", ") if found else []
+    if len(types) != len(kernel.params or ()):
+        return []
+    return [
+        [Member(0, size, kind) for kind, form in _SCALAR_TYPES if re.fullmatch(form, type_)]
+        for type_, size in zip(types, kernel.params or (), strict=True)
+    ]
 
 
 def _fits(kind: str, start: int, end: int, under: Sequence[Member]) -> bool:

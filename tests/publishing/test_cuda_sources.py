@@ -224,6 +224,19 @@ def test_parameters_are_checked_by_type_and_offset(project, takes, params, messa
     assert re.search(message, project.refusal()) if message else pin(project)
 
 
+def test_a_prebuilt_kernel_s_mangled_name_tells_its_types(project):
+    kernel = "template <class T, int N> __global__ void fill(T* x, int n, T by, Pair<N, T> p) {}"
+    write(project, scale_cu="template <int N, class T> struct Pair { T one; };\n" + kernel)
+    project.edit('symbol = "scale"', 'symbol = "fill<float, 2>"')
+    project.edit(I32, f"{I32}, {F32}, {F32}")
+    project.publish()
+    (project.folder / "k.cubin").write_bytes(next(iter(project.family)).read())
+    project.edit('cuda = "scale.cu", symbol = "fill<float, 2>"', 'file = "k.cubin"')
+    project.publish()
+    project.edit(f"{I32}, {F32}", f"{F32}, {I32}")
+    assert "params[1] declares f32" in project.publish(code=1)
+
+
 def test_provenance_holds_the_declared_source_its_licence_and_the_compiler(project):
     def provenance():
         project.publish()
