@@ -25,6 +25,7 @@ from artifact_loader.triton.recipes import Unsupported, Wanted, Winner, launch_t
 from artifact_loader.triton.requests import Request, read_request
 from artifact_loader.triton.sources import Source
 from artifact_loader.triton.tuning import Absent, Tuning, function_under
+from artifact_loader.triton.wrappers import Watches, is_tritons_own, skippable_while
 from kernel_meta.errors import KernelNotFound
 from kernel_meta.model import Json
 
@@ -38,7 +39,7 @@ class _Known:
     def __init__(self, function: JITFunction) -> None:
         self.function = function
         self.source: Source | None = None
-        self.watches: list[tuple[object, str, object]] = _hook_watches(function)
+        self.watches: Watches = _hook_watches(function)
         """The runner launches by itself only while all of these hold."""
 
 
@@ -78,13 +79,15 @@ class Server:
                 return stock_getitem(kernel, grid)
             return with_grid(kernel, grid)
 
-        heuristics = Heuristics.run if _is_unwrapped(Heuristics.run) else None
+        # A wrapper that another package put there first must go on being called.
+        heuristics = Heuristics.run if is_tritons_own(Heuristics.run) else None
         launcher = native.Launcher(self, run_function, run_tuner, heuristics, Config)
         with_grid = launcher.with_grid
         defer_compiling()
         # Each function keeps Triton's compiler as an attribute, and a property hides them all.
         JITFunction.compile = property(lambda _: self.compile, lambda *_: None)
         JITFunction.run, Autotuner.run = run_function, run_tuner
+        self._our_run_tuner = run_tuner
         KernelInterface.__getitem__ = getitem
 
     def ask(self, method: str, kernel: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -140,6 +143,8 @@ class Server:
             return self._tuning.choose(kernel, args, kwargs)
         if method == "tune":
             return self._run_tuner(kernel, *args, **kwargs)
+        if method == "wrapper":
+            return skippable_while(kernel, self._our_run_tuner)
         return self._site(kernel)
 
     def _site(self, kernel: Any) -> Any:
@@ -148,7 +153,7 @@ class Server:
         parameters = function.signature.parameters.values()
         if function is not kernel:
             keys, watches = kernel.keys, []
-        elif not _is_unwrapped(self._run_function):
+        elif not is_tritons_own(self._run_function):
             return None
         elif all(one.kind is inspect.Parameter.POSITIONAL_OR_KEYWORD for one in parameters):
             keys, watches = [], _known(function).watches
@@ -221,11 +226,6 @@ class Server:
         self._catalog.note(Note("triton", {**wanted._asdict(), **more}, binary))
 
 
-def _is_unwrapped(method: Callable[..., Any]) -> bool:
-    """A wrapper that another package put around one of Triton's methods must go on being called."""
-    return str(getattr(method, "__globals__", {}).get("__name__")).startswith("triton.runtime.")
-
-
 def _name(function: JITFunction) -> str:
     return f"{function.__module__}.{function.__qualname__}"
 
@@ -247,15 +247,15 @@ def _forget_if_changed(function: JITFunction) -> None:
 
 
 @functools.cache
-def _knob_watches() -> list[tuple[object, str, object]]:
-    runtime, watches = triton.knobs.runtime, list[tuple[object, str, object]]()
+def _knob_watches() -> Watches:
+    runtime, watches = triton.knobs.runtime, Watches()
     for name in "launch_enter_hook", "launch_exit_hook":
         chain = getattr(type(runtime), name)
         watches += [(runtime, name, chain), (chain, "calls", None)]
     return [*watches, (runtime, "add_stages_inspection_hook", None)]
 
 
-def _hook_watches(function: JITFunction) -> list[tuple[object, str, object]]:
+def _hook_watches(function: JITFunction) -> Watches:
     """These say that no hook wants to see a launch, and that no option has been switched."""
     knobs = triton.knobs
     switches = (knobs.runtime, "debug"), (knobs.compilation, "instrumentation_mode")

@@ -126,6 +126,9 @@ class Launcher {
       if (function.is(function_run_)) return run_function(kernel, arguments);
       if (function.is(tuner_run_)) return run_tuner(kernel, arguments);
       if (function.is(heuristics_run_)) return run_heuristics(kernel, arguments);
+      if (const nb::object config = known_config(kernel, function, arguments)) {
+        return run_config(kernel, config, arguments);
+      }
     }
     return checked(PyObject_Call(method.ptr(), arguments.positional_tuple().ptr(),
                                  arguments.keyword_dict().ptr()));
@@ -198,10 +201,11 @@ class Launcher {
   nb::object run_tuner(nb::handle tuner, Arguments& arguments) {
     const nb::object held = site_of(tuner);
     if (held.is_none()) return ask("tune", tuner, arguments);
-    const nb::object configs = nb::getattr(tuner, configs_);
-    const nb::object config = nb::len(configs) > 1
-                                  ? choose(tuner, *nb::inst_ptr<Site>(held), arguments)
-                                  : checked(PySequence_GetItem(configs.ptr(), 0));
+    return run_config(tuner, choose(tuner, *nb::inst_ptr<Site>(held), arguments, true), arguments);
+  }
+
+ private:
+  nb::object run_config(nb::handle tuner, nb::handle config, Arguments& arguments) {
     nb::setattr(tuner, best_config_, config);
     if (const nb::object hook = nb::getattr(config, pre_hook_); !hook.is_none()) {
       Arguments all = arguments;
@@ -212,7 +216,17 @@ class Launcher {
     return run(nb::getattr(tuner, fn_), arguments);
   }
 
- private:
+  // It is null unless `run` is an autotuner's wrapper that has nothing to do for this call.
+  nb::object known_config(nb::handle kernel, nb::handle run, const Arguments& arguments) {
+    const nb::tuple key = nb::make_tuple(kernel.type(), run);
+    if (!lookup(wrappers_, key)) assign(wrappers_, key, ask("wrapper", kernel, {nullptr, 0}));
+    const nb::handle watches = lookup(wrappers_, key);
+    if (watches.is_none() || !holds(watches)) return {};
+    const nb::object site = site_of(kernel);
+    return site.is_none() ? nb::object()
+                          : choose(kernel, *nb::inst_ptr<Site>(site), arguments, false);
+  }
+
   nb::object ask(const char* method, nb::handle kernel, const Arguments& arguments) {
     return python_.attr("ask")(method, kernel, arguments.positional_tuple(),
                                arguments.keyword_dict());
@@ -237,7 +251,9 @@ class Launcher {
   }
 
   // An answer is (config, key, cached). It stands while the tuner's own cache has `cached` there.
-  nb::object choose(nb::handle tuner, Site& site, const Arguments& arguments) {
+  nb::object choose(nb::handle tuner, Site& site, const Arguments& arguments, bool may_ask) {
+    const nb::object configs = nb::getattr(tuner, configs_);
+    if (nb::len(configs) <= 1) return checked(PySequence_GetItem(configs.ptr(), 0));
     Fingerprint fingerprint(tensor_types_, site.tokens);
     site.read(arguments, fingerprint, [](int, PyObject*) {});
     site.trim();
@@ -246,6 +262,7 @@ class Launcher {
     const nb::object cache = nb::getattr(tuner, cache_);
     if (!answer || !PyDict_Check(cache.ptr()) ||
         lookup(cache, PyTuple_GET_ITEM(answer.ptr(), 1)) != PyTuple_GET_ITEM(answer.ptr(), 2)) {
+      if (!may_ask) return {};
       answer = ask("choose", tuner, arguments);
       if (fingerprint.is_hashable) site.remember(key, answer);
     }
@@ -286,6 +303,7 @@ class Launcher {
 
   const nb::object python_, function_run_, tuner_run_, heuristics_run_, config_type_;
   TensorTypes tensor_types_;
+  const nb::dict wrappers_;
   const nb::object run_ = interned("run"), fn_ = interned("fn"), grid_ = interned("grid"),
                    warmup_ = interned("warmup"), site_ = interned("_artifact_loader_site"),
                    configs_ = interned("configs"), cache_ = interned("cache"),
@@ -332,7 +350,7 @@ nb::bytes encode_tensor_map(int device, uintptr_t address, std::string_view dtyp
   map.address = address;
   map.dtype = find_dtype(dtype);
   const size_t rank = map.rank = shape.size();
-  if (!map.dtype || rank > kMostTensorMapRank || strides.size() != rank || box.size() != rank) {
+  if (!map.dtype || rank > kMaxTensorMapRank || strides.size() != rank || box.size() != rank) {
     fail("a tensor descriptor does not have the rank that its kernel was built for");
   }
   for (size_t axis = 0; axis < rank; ++axis) {
