@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import json
 import logging
 import os
@@ -12,11 +13,13 @@ from typing import NamedTuple
 
 from artifact_loader.family import Family
 from artifact_loader.files import replacing
+from artifact_loader.libraries import recorded
 from artifact_loader.manifest import read_manifest, read_manifests
 from artifact_loader.registry import Registry
 from artifact_loader.settings import Settings
 from artifact_loader.store.verify import sha256_of
 from kernel_meta.caching import cached_property
+from kernel_meta.errors import ArtifactError
 from kernel_meta.model import Json
 
 
@@ -80,6 +83,15 @@ class Catalog:
         for family in self._open(paths):
             self._installed.setdefault((family.name, family.pin), family)
 
+    def prepare(self, library: str) -> None:
+        """Do now what the first kernel would wait for, as far as that takes no network."""
+        with contextlib.suppress(ArtifactError):  # The first kernel raises it again.
+            for family in recorded(library, self.families):
+                if family.fetcher.local_table(family.name, family.pin) is None and any(
+                    store.location.startswith("http") for store in family.fetcher.search.remote
+                ):
+                    importlib.import_module("artifact_loader.transports.http_client")
+
     def note(self, note: Note) -> None:
         """Keep it for `record`, either in the running recording or in the usage log."""
         if self.recording:
@@ -101,7 +113,7 @@ class Catalog:
 
     @cached_property
     def _given(self) -> list[Family]:
-        """It is read at the first kernel, so a wrong path stops only the programs that need it."""
+        """It raises only when it is used, so a wrong path stops only programs that need it."""
         if self.recording:
             return self.recording.families(self._settings)
         return self._open(self._settings.manifests)

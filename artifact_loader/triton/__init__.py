@@ -26,6 +26,7 @@ def attach(catalog: Catalog) -> None:
         from artifact_loader.triton.serving import Server
 
         Server(catalog).attach()
+        catalog.prepare("triton")
 
 
 def build(notes: Sequence[Note], families: Sequence[Family], devices: Sequence[str]) -> Additions:

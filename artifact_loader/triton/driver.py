@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from cuda.bindings import driver
 from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
 
 from kernel_meta.errors import LaunchError
@@ -51,8 +52,6 @@ def gpu_model(device: int) -> str:
 
 def call_driver(function: str, *args: Any) -> Any:
     """An argument that is text is the name of one of the driver's constants."""
-    from cuda.bindings import driver
-
     constants = (
         functools.reduce(getattr, arg.split("."), driver) if isinstance(arg, str) else arg
         for arg in args

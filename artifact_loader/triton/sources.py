@@ -271,8 +271,12 @@ def _names_in(text: str) -> tuple[list[Path], frozenset[str]]:
                     assigned.add(node.id)
                 if node.id not in hidden:
                     paths.add((node.id, *reversed(attributes)))
-            elif isinstance(node, ast.Import | ast.ImportFrom):
+            elif type(node) is list:
+                pending += node
+            elif type(node) in (ast.Import, ast.ImportFrom):
                 raise Unsupported(f"{function.name} imports a module as it runs")
-            else:
-                pending += ast.iter_child_nodes(node)
+            elif isinstance(node, ast.AST) and type(node) is not ast.Constant:
+                # `ast.iter_child_nodes` is slower, and this is on the way to a first result.
+                for field in node._fields:
+                    pending.append(getattr(node, field))
     return sorted(paths), frozenset(assigned)

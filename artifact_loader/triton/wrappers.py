@@ -26,11 +26,14 @@ def is_tritons_own(method: Callable[..., Any]) -> bool:
 
 
 def skippable_while(tuner: Any, ours: Callable[..., Any]) -> Watches | None:
-    """What must hold for the tuner's `run` to be the same as ours. It is None if that is unknown."""
+    """What must hold for the tuner's `run` to act as ours does. It is None if that is unknown."""
     if not isinstance(tuner, Autotuner) or "run" in vars(tuner):
         return None
     kind, base = type(tuner), Autotuner.run
-    if base is not ours and (getattr(base, "__wrapped__", None), _digest(base)) != (ours, _FLA_LOCK):
+    if base is not ours and (getattr(base, "__wrapped__", None), _digest(base)) != (
+        ours,
+        _FLA_LOCK,
+    ):
         return None
     watches: Watches = [(Autotuner, "run", base)]
     if kind.run is base:

@@ -8,6 +8,7 @@ must not miss. All ops are recorded into one manifest.
 from __future__ import annotations
 
 import argparse
+import fcntl
 import functools
 import io
 import json
@@ -17,7 +18,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ from tools.bench.library_ops import OTHERS, TIMED
 
 NEW_SIZES = ("333", "1000", "1999")
 SERVED_PROCESSES, RESTORED_PROCESSES = 8, 3
+TURN = "--lock"
 OPS, LAUNCHES = "tools.bench.library_ops", "tools.bench.library_launches"
 
 
@@ -43,7 +45,6 @@ class Quiet(SimpleHTTPRequestHandler):
 class Bench:
     def __init__(self, work: Path, url: str) -> None:
         self.work, self.url, self.manifest = work, url, work / "kernels.toml"
-        self.in_turn = ("--lock", str(work / "turn"))
 
     def stock(self, name: str, *words: str, before: Sequence[object] = ()) -> Any:
         return _run([*before, sys.executable, "-m", *words], TRITON_CACHE_DIR=self.work / name)
@@ -60,8 +61,8 @@ class Bench:
         ]
         return self.stock(name, *words, before=before)
 
-    def served(self, *words: str) -> Any:
-        with tempfile.TemporaryDirectory(dir=self.work) as cache:
+    def served(self, name: str, *words: str) -> Any:
+        with tempfile.TemporaryDirectory(name, dir=self.work) as cache:
             report = _run(
                 [sys.executable, "-m", *words],
                 ARTIFACT_LOADER_MANIFESTS=self.manifest,
@@ -85,17 +86,18 @@ class Bench:
         cold = json.loads(kept.read_text()) if name in TIMED else {}
         return {"cold": cold, "recorded": self.record(name, OPS, name)}
 
-    def compare(self, name: str, cold: dict[str, Any], recorded: dict[str, Any]) -> None:
-        words = (OPS, name, *self.in_turn, "--host")
-        runs = [functools.partial(self.stock, name, *words)] * RESTORED_PROCESSES
-        runs += [functools.partial(self.served, *words)] * SERVED_PROCESSES
-        reports = map_in_threads(lambda run: run(), runs)
+    def measure(self, names: Sequence[str]) -> dict[str, list[Any]]:
+        """The reports of each op's restored processes, and then of its served ones."""
+        sides = [self.stock] * RESTORED_PROCESSES + [self.served] * SERVED_PROCESSES
+        runs = [(side, name) for name in names for side in sides]
+        reports = iter(_together(lambda run: run[0](run[1], OPS, run[1], "--host", TURN), runs))
+        return {name: [next(reports) for _ in sides] for name in names}
+
+    def compare(self, name: str, reports: list[Any], cold: Any, recorded: Any) -> None:
         stock, ours = reports[:RESTORED_PROCESSES], reports[RESTORED_PROCESSES:]
 
-        def medians(*keys: str) -> list[float]:
-            return [
-                statistics.median(sum(map(one.get, keys)) for one in side) for side in (ours, stock)
-            ]
+        def medians(key: str) -> list[float]:
+            return [statistics.median(one[key] for one in side) for side in (ours, stock)]
 
         first, restored = medians("first")
         is_fla = name != "liger"
@@ -107,8 +109,6 @@ class Bench:
             cold["first"],
             1 / 200 if is_fla else None,
         )
-        with_imports = medians("import", "first")
-        show(f"{name}: with the library's imports", with_imports[0], "s", with_imports[1])
         show(
             f"{name}: download, beside the gzipped cache",
             ours[0]["MB"],
@@ -121,29 +121,54 @@ class Bench:
         differing = sum(one["result"] != recorded["result"] for one in ours)
         show(f"{name}: results unlike the recording's, of {len(ours)}", differing, "", at_most=0)
 
-    def compare_sizes(self, name: str) -> None:
-        words = (OPS, name, *self.in_turn, "--sizes", *NEW_SIZES)
-        ours = self.served(*words)["gpu"]
-        served = [tokens for tokens, value in ours.items() if not isinstance(value, str)]
-        stock = self.stock(name, *words[: -len(NEW_SIZES)], *served)["gpu"]
-        for tokens, value in ours.items():
-            if tokens in served:
-                show(f"{name}: GPU time at {tokens} tokens", value, "us", stock[tokens], 1.15)
-            else:
-                print(f"{name}: {tokens} tokens is a miss: {value.rpartition('differs: ')[2]}")
+    def compare_sizes(self, names: Sequence[str]) -> None:
+        runs = [(side, name) for name in names for side in (self.served, self.stock)]
+        reports = iter(
+            _together(lambda run: run[0](run[1], OPS, run[1], TURN, "--sizes", *NEW_SIZES), runs)
+        )
+        for name in names:
+            ours, stock = next(reports)["gpu"], next(reports)["gpu"]
+            for tokens in NEW_SIZES:
+                if isinstance(ours[tokens], str):
+                    print(
+                        f"{name}: {tokens} tokens miss: {ours[tokens].rpartition('differs: ')[2]}"
+                    )
+                else:
+                    show(
+                        f"{name}: GPU time at {tokens} tokens",
+                        ours[tokens],
+                        "us",
+                        stock[tokens],
+                        1.15,
+                    )
 
     def compare_launches(self) -> None:
         self.record("launches", LAUNCHES)
-        ours, stock = self.served(LAUNCHES), self.stock("launches", LAUNCHES)
+        ours, stock = self.served("launches", LAUNCHES), self.stock("launches", LAUNCHES)
+        # Serving does a part of its set-up here, outside of the first result.
+        show("import triton, after torch", ours.pop("import"), "s", stock.pop("import"))
         for kind, seconds in stock.items():
             show(kind, 1e6 * ours[kind], "us", 1e6 * seconds, 1 / 3 if "19" in kind else None)
 
 
+def _together(run: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    return map_in_threads(run, items, len(items))
+
+
 def _run(command: Sequence[object], **variables: object) -> Any:
     environment = os.environ | {name: str(value) for name, value in variables.items()}
-    done = subprocess.run(
-        list(map(str, command)), env=environment, capture_output=True, text=True, cwd=REPOSITORY
-    )
+    with open(__file__) as lock:
+        if TURN in command:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+        words = [f"{TURN}={lock.fileno()}" if word == TURN else str(word) for word in command]
+        done = subprocess.run(
+            words,
+            env=environment,
+            capture_output=True,
+            text=True,
+            cwd=REPOSITORY,
+            pass_fds=[lock.fileno()],
+        )
     if done.returncode:
         raise RuntimeError(f"{command} failed:\n{done.stderr[-3000:]}")
     for line in done.stderr.splitlines():
@@ -170,13 +195,15 @@ def main() -> None:
             )
             others, timed = ([name for name in ops if name in kind] for kind in (OTHERS, TIMED))
             for name, report in zip(
-                others, map_in_threads(lambda name: bench.served(OPS, name), others), strict=True
+                others,
+                map_in_threads(lambda name: bench.served(name, OPS, name), others),
+                strict=True,
             ):
                 differs = report["result"] != prepared[name]["recorded"]["result"]
                 show(f"{name}: result unlike the recording's", differs, "", at_most=0)
-            for name in timed:
-                bench.compare(name, **prepared[name])
-            map_in_threads(bench.compare_sizes, timed)
+            for name, reports in bench.measure(timed).items():
+                bench.compare(name, reports, **prepared[name])
+            bench.compare_sizes(timed)
             if "launches" in args.names:
                 bench.compare_launches()
 

@@ -7,9 +7,12 @@ import statistics
 import time
 
 import torch
-import triton
-import triton.language as tl
 
+_start = time.perf_counter()
+import triton  # noqa: E402
+import triton.language as tl  # noqa: E402
+
+IMPORT_SECONDS = time.perf_counter() - _start
 BURSTS, CALLS = 41, 400
 
 
@@ -54,7 +57,7 @@ def main() -> None:
     medians = {
         name: statistics.median(burst(call) for _ in range(BURSTS)) for name, call in calls.items()
     }
-    print(json.dumps(medians))
+    print(json.dumps({**medians, "import": IMPORT_SECONDS}))
 
 
 if __name__ == "__main__":

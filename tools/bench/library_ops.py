@@ -1,13 +1,16 @@
 """Runs one op of an unmodified Triton library, and prints its timings and result as JSON.
 
-It imports nothing of artifact-loader. Many may run at once: they take turns at the timed parts.
+It imports nothing of artifact-loader. Many may start at once: each waits until all are ready, and
+then has the machine to itself.
 """
 
 from __future__ import annotations
 
 import argparse
+import fcntl
 import hashlib
 import json
+import os
 import pkgutil
 import statistics
 import time
@@ -15,8 +18,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from filelock import FileLock
-from torch.nn.functional import log_softmax, logsigmoid, normalize
+from torch.nn.functional import log_softmax, logsigmoid
 
 Step = Callable[[], list[torch.Tensor]]
 LIGER = "liger_kernel.transformers.functional:liger_"
@@ -80,12 +82,6 @@ def liger_block(tokens: int) -> Step:
     return step_of(block, random(tokens, 4096), random(4096), random(tokens, 4096))
 
 
-def delta_rule(tokens: int) -> Step:
-    q, k, v = qkv(tokens)
-    beta = random(1, tokens, 4).sigmoid()
-    return step_of("fla.ops.delta_rule:chunk_delta_rule", q, normalize(k, dim=-1), v, beta)
-
-
 def llama(tokens: int) -> Step:
     """One training step of a small transformers model with Liger patched in."""
     import transformers
@@ -123,8 +119,6 @@ TIMED: dict[str, Callable[[int], Step]] = {
     "liger": liger_block,
 }
 OTHERS: dict[str, Callable[[int], Step]] = {
-    "delta_rule": delta_rule,
-    "retention": lambda n: step_of("fla.ops.retention:chunk_retention", *qkv(n)),
     "recurrent_gla": lambda n: step_of(
         "fla.ops.gla:fused_recurrent_gla", *qkv(n), logsigmoid(random(1, n, 4, 64))
     ),
@@ -190,33 +184,33 @@ def gpu_microseconds(step: Step, calls: int = 20) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=[*TIMED, *OTHERS])
-    parser.add_argument("--lock", help="the file at which to take turns")
     parser.add_argument("--host", action="store_true", help="also time later calls")
     parser.add_argument("--sizes", type=int, nargs="*", default=[], help="token counts to profile")
+    parser.add_argument("--lock", type=int, help="an open file, on which it holds a shared lock")
     args = parser.parse_args()
     make = (TIMED | OTHERS)[args.name]
-    turn: Any = FileLock(args.lock) if args.lock else torch.enable_grad()
 
     torch.manual_seed(0)
     torch.zeros(1, device="cuda")
-    start = time.perf_counter()
     step = make(256)
-    report: dict[str, Any] = {"import": time.perf_counter() - start, "gpu": {}}
-    with turn:
-        report["first"], _, result = timed(step)
-        if args.host:
-            report["host"] = statistics.median(timed(step)[1] for _ in range(200))
-    arrays = (x.detach().float().cpu().numpy().tobytes() for x in result)
-    report["result"] = hashlib.sha256(b"".join(arrays)).hexdigest()[:16]
+    report: dict[str, Any] = {"gpu": {}}
+    steps = {}
     for tokens in args.sizes:
         try:
-            timed(step := make(tokens))
+            timed(steps.setdefault(tokens, make(tokens)))
         except Exception as error:
             report["gpu"][tokens] = str(error)
-        else:
-            with turn:
-                report["gpu"][tokens] = gpu_microseconds(step)
-    print(json.dumps(report))
+    if args.lock:
+        fcntl.flock(args.lock, fcntl.LOCK_EX)
+    for tokens in steps.keys() - report["gpu"].keys():
+        report["gpu"][tokens] = gpu_microseconds(steps[tokens])
+    report["first"], _, result = timed(step)
+    if args.host:
+        report["host"] = statistics.median(timed(step)[1] for _ in range(100))
+    arrays = (x.detach().float().cpu().numpy().tobytes() for x in result)
+    report["result"] = hashlib.sha256(b"".join(arrays)).hexdigest()[:16]
+    print(json.dumps(report), flush=True)
+    os._exit(0)  # The next process waits for this one's end.
 
 
 if __name__ == "__main__":
