@@ -111,6 +111,30 @@ def test_a_tuning_argument_may_be_given_or_left_out(command):
     assert [command("diff", *pair, "--fail-on-breaking")[0] for pair in pairs] == [0, 1, 1]
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"columns": [column._replace(prefer=()) for column in COLUMNS]},
+        {"columns": [c._replace(tuning=c.tuning or c.name == "causal") for c in COLUMNS]},
+        {"rows": [make_row(guard="n < 4"), make_row(guard="n >= 4")], "sizes": ["q_len", "n"]},
+    ],
+)
+def test_a_request_that_must_say_more_is_broken(command, changes):
+    rows = [make_row(), make_row(tile=16)]
+    pin("old.toml", rows)
+    pin("new.toml", **{"rows": rows, **changes})
+    assert command("diff", "old.toml", "new.toml", "--fail-on-breaking")[0] == 1
+
+
+def test_shared_memory_is_judged_for_each_device(command):
+    for manifest, kib in ("old.toml", 1), ("new.toml", 120):
+        kernel = {"grid": [1], "params": [], "shared_bytes": f"{kib} * 1024 * (q_len > 9)"}
+        row = make_row("sm_80")._replace(launch={"kernels": [kernel]})
+        pin(manifest, [row], call={"args": [TENSOR]}, sizes=["q_len", "heads"])
+    lost = command("diff", "old.toml", "new.toml", "--json")[1]["families"][0]["changes"][0]
+    assert [item["request"]["arch"] for item in lost["items"]] == ["sm_86", "sm_89"]
+
+
 def test_a_newer_driver_must_have_its_binary_too(command):
     rows = [make_row(min_driver=12000), make_row(min_driver=13000)]
     pin("m.toml", rows, blobs=make_draft(rows[:1]).contents.blobs)

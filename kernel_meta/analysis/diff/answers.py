@@ -72,7 +72,7 @@ class Answers:
         given = self._new.with_defaults(dict.fromkeys(self._shared))
         self._implied = [name for name in given if name not in self._shared]
         # Otherwise the request lacks a column, which the change of columns reports.
-        self._must_settle = given.keys() >= set(request_columns(self._new.table, optional))
+        self._must_settle = given.keys() >= self._new.required
         self._devices = self._alike_devices()
         self._drivers = (
             drivers_for(self._old.table, self._new.table) if pairing.has_binaries else [None]
@@ -99,9 +99,9 @@ class Answers:
         alike: dict[object, list[str]] = {}
         for device in devices_for(self._old.table):
             rows = (subtable.device_rows(device) for subtable in (self._old, self._new))
-            alike.setdefault(tuple((r.usable, *r.by_specificity) for r in rows), []).append(
-                device.arch
-            )
+            limit = device.shared_limit_bytes if self._old.table.call else None
+            key = limit, *((r.usable, *r.by_specificity) for r in rows)
+            alike.setdefault(key, []).append(device.arch)
         return list(alike.values())
 
     def _groups(self) -> Iterator[tuple[list[Group], Group]]:

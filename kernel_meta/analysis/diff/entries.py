@@ -15,7 +15,7 @@ from kernel_meta.analysis.diff.changes import (
     with_counts,
 )
 from kernel_meta.analysis.diff.pairing import Pairing, Shift, Side
-from kernel_meta.analysis.requests import chooses_tuning
+from kernel_meta.analysis.requests import chooses_tuning, guarded_sizes
 from kernel_meta.arch import driver_version_text
 from kernel_meta.columns import Column, format_value
 from kernel_meta.formatting import counted, entry_data, entry_text, fold_values
@@ -243,8 +243,10 @@ def _column_differences(old: Table, new: Table) -> Iterator[tuple[str, bool]]:
     ranked = [[c.name for c in table.columns.values() if c.prefer] for table in (old, new)]
     if ranked[0] != ranked[1] and sorted(ranked[0]) == sorted(ranked[1]):
         yield f"preferences apply in the order {', '.join(ranked[1])}", False
-    if gone := sorted(set(old.sizes) - {*new.sizes, *new.columns}):
+    if gone := sorted(set(old.sizes) - set(new.sizes)):
         yield f"removed the sizes {', '.join(gone)}", True
+    if new.call is None and (come := sorted(guarded_sizes(new.guards) - {*old.sizes})):
+        yield f"added the sizes {', '.join(come)}, which requests must give", True
 
 
 def _is_needed(column: Column) -> bool:
@@ -254,7 +256,9 @@ def _is_needed(column: Column) -> bool:
 def _breaks(field: str, old: Column, new: Column) -> bool:
     if field in ("default", "default_from"):
         return not (_is_needed(old) or old.tuning)
-    return field == "type" or (field == "tuning" and _is_needed(new))
+    if field == "tuning":  # A tuning column's default never stands in.
+        return not _is_needed(old) if new.tuning else _is_needed(new)
+    return field == "type"
 
 
 def _other_files(side: Side) -> dict[str, str]:

@@ -65,13 +65,12 @@ class Walk:
         columns = resolver.table.columns
         given = {axis.name: _Given(axis.name) for axis in axes if axis.role == "column"}
         # A column that follows from the sizes takes every value that they give it.
-        derived = {name for name in signature.lets if name in columns} if signature else set()
-        derived = (
-            derived | {n for n in columns if columns[n].default_from in derived - {*given}}
-        ) - {*given}
-        implied = resolver.with_defaults(
-            {**(signature.column_defaults if signature else {}), **given}
-        )
+        lets = (signature.lets.keys() & columns.keys() if signature else set()) - given.keys()
+        derived = lets | {
+            n for n in columns.keys() - given.keys() if columns[n].default_from in lets
+        }
+        stated = signature.column_defaults if signature else {}
+        implied = resolver.with_defaults({**stated, **given})
         implied = {n: v for n, v in implied.items() if n not in given and n not in derived}
         self._followers = {n: v.name for n, v in implied.items() if isinstance(v, _Given)}
         self._defaults = {n: v for n, v in implied.items() if n not in self._followers}
