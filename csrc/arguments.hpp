@@ -218,6 +218,7 @@ class Arguments final : public PythonHost {
       // Lazy conjugation means something only for complex dtypes, which were refused above.
       if (torch_->is_negated(object))
         fail(spec.name, " is a lazily negated view; pass its resolve_neg()");
+      if (Torch::is_freed(object, data_of(tensor))) fail(spec.name, " has no memory");
       needs_gradient_ |= torch_->may_need_gradient(object);
     }
   } catch (const nb::python_error& error) {

@@ -45,6 +45,13 @@ class Torch {
     return offset_ ? is_neg_(tensor_in(tensor)) : nb::cast<bool>(tensor.attr("is_neg")());
   }
 
+  // A view of a freed storage, as FSDP leaves, has its offset for an address. Only one that low is
+  // worth asking about.
+  static bool is_freed(nb::handle tensor, const void* data) {
+    if (!data || reinterpret_cast<uintptr_t>(data) >> 33) return false;
+    return nb::cast<uintptr_t>(tensor.attr("untyped_storage")().attr("data_ptr")()) == 0;
+  }
+
   // If this or the next is true, artifact_loader.runtime.autograd must see the call.
   bool may_need_gradient(nb::handle tensor) const {
     return !offset_ || (requires_grad_(*tensor_in(tensor)) && grad_enabled_());

@@ -119,6 +119,12 @@ def test_forward_mode_is_refused(gpu, call):
     assert len(gpu.take()) == 1
 
 
+def view_of_freed_storage():
+    view = new(64)[32:]
+    view.untyped_storage().resize_(0)
+    return view
+
+
 class Wrapper(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, *args, **kwargs):
@@ -128,6 +134,7 @@ class Wrapper(torch.Tensor):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
+        (view_of_freed_storage, "x has no memory"),
         (lambda: torch._neg_view(new()), "x is a lazily negated view"),
         (lambda: on_gpu(torch.ones(4, dtype=torch.cfloat).conj().imag.detach()), "negated"),
         (lambda: on_gpu(torch.ones(4, dtype=torch.cfloat).conj()), "x has a dtype"),
