@@ -22,7 +22,6 @@ constexpr size_t kMaxKernels = 32;
 constexpr size_t kMaxFills = 65;  // Each output, and the workspaces as one.
 constexpr size_t kTensorMapBytes = 128;
 constexpr int kMaxTensorMapRank = 5;
-constexpr int kMostTensorMapRank = kMaxTensorMapRank;
 
 struct DeviceInfo {
   std::string arch;
