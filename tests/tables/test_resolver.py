@@ -177,7 +177,7 @@ def test_a_guard_that_cannot_be_worked_out_fails_only_its_own_entry(guard):
 def test_only_the_guards_of_entries_that_fit_the_columns_are_tested(monkeypatch):
     rows = [make_row(head_dim=n // 100, guard=f"q_len == {n}") for n in range(1000)]
     resolver, tested, evaluate = Resolver(make_table(rows)), set(), expression.evaluate
-    monkeypatch.setattr(expression, "evaluate", lambda t, v: tested.add(t) or evaluate(t, v))
+    monkeypatch.setattr(expression, "evaluate", lambda t, *v: tested.add(t) or evaluate(t, *v))
     for q_len in range(300, 400):
         number = resolver.resolve(Device("sm_90"), {"dtype": "bf16", "head_dim": 3, "q_len": q_len})
         assert resolver.table.row(number).guard == f"q_len == {q_len}"
