@@ -145,7 +145,7 @@ def _proxies_for(url: str) -> dict[str, str]:
     try:
         parse_url(proxy)
     except InputError as error:
-        raise StoreFailure(f"the proxy {error}") from None
+        raise StoreFailure(f"the proxy cannot be used: {error}") from None
     return {"all": proxy}
 
 

@@ -45,8 +45,8 @@ def parse_url(url: str) -> SplitResult:
     if parts := _parsed(url):
         return parts
     raise InputError(
-        f"{without_secrets(url)} is not a valid URL; it needs a host, a port must be a number, "
-        "and any / ? # or @ in a password, or @ in a path, must be percent-encoded"
+        f"the URL for {without_secrets(url)} is not valid; it needs a host and a numeric port, "
+        "if any, and a / ? # or @ in its password, or an @ in its path, must be percent-encoded"
     )
 
 
