@@ -123,22 +123,26 @@ class Inventory:
             name = block_name(sha256)
             with suppress(StoreFailure, IntegrityError), self._store.open(name) as source:
                 blobs = tuple(member.sha256 for member in read_members(source))
-                alone = (Block(sha256, self._store.size(name), blobs),)
-                for blob in blobs:
-                    self._by_blob[blob] = self._by_blob.get(blob, ()) + alone
-                self._blocks[sha256] = alone[0]
+                block = Block(sha256, self._store.size(name), blobs)
+                add_by_blob(self._by_blob, block)
+                self._blocks[sha256] = block
         return self._blocks.get(sha256)
 
 
-def cover(blocks: Iterable[Block], blobs: Set[str]) -> list[Block]:
+def cover(blocks: Iterable[Block], blobs: Iterable[str]) -> list[Block]:
     """Picks few blocks that hold as many of the blobs as all do, the most useful ones first."""
-    useful = {block: blobs & set(block.blobs) for block in blocks}
-    chosen, covered = [], set[str]()
-    for block in sorted(useful, key=lambda block: (-len(useful[block]), block.size, block.sha256)):
-        if not useful[block] <= covered:
+    chosen, left = [], set(blobs)
+    for block in sorted(blocks, key=lambda b: (-len(left.intersection(b.blobs)), b.size, b.sha256)):
+        if not left.isdisjoint(block.blobs):
             chosen.append(block)
-            covered |= useful[block]
+            left.difference_update(block.blobs)
     return chosen
+
+
+def add_by_blob(by_blob: dict[str, tuple[Block, ...]], block: Block) -> None:
+    alone = (block,)  # Most blobs have one block, and so can share this tuple.
+    for blob in block.blobs:
+        by_blob[blob] = by_blob.get(blob, ()) + alone
 
 
 def index_of(blocks: Iterable[Block], table: Table) -> Index:

@@ -195,7 +195,7 @@ class Search:
         def blocks(need: Need) -> list[Block]:
             pin, table, blobs = need
             index = None if blobs.isdisjoint(lacking) else self.index(pin, [store], answers)
-            return index.blocks_with(blobs & lacking, table) if index else []
+            return index.blocks_with(_among(blobs, lacking), table) if index else []
 
         workers = 1 if store.is_local else REQUESTS_AT_ONCE
         return [block for found in map_in_threads(blocks, needs, workers) for block in found]
@@ -301,7 +301,7 @@ class Search:
         self, stores: Sequence[Store], lacking: Set[str], answers: list[Answer], need: Need
     ) -> list[Block]:
         """Asks for an index only if the local ones, which may be of a subset, leave a blob out."""
-        pin, table, blobs = need[0], need[1], need[2] & lacking
+        pin, table, blobs = need[0], need[1], _among(need[2], lacking)
 
         def listed_locally() -> tuple[list[Block], bool]:
             blocks = [b for store in self.local for b in self.listed(store, [need], blobs, [])]
@@ -356,6 +356,11 @@ def present(
             if answers is not None:
                 answers.append(Answer(store, block_name(block.sha256), error))
     return found
+
+
+def _among(blobs: frozenset[str], lacking: Set[str]) -> frozenset[str]:
+    """A whole pull lacks everything at first, and a copy of that set would be large."""
+    return blobs if blobs <= lacking else blobs & lacking
 
 
 def _version(store: Store, name: str) -> object:

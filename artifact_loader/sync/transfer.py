@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from artifact_loader.store.blocks import PACK_LEVEL, check_blobs, pack_block, read_blobs
 from artifact_loader.store.cache import Cache
 from artifact_loader.store.destination import Destination
-from artifact_loader.store.index import MAX_BLOCKS_FOR_A_BLOB, Block, cover, index_of
+from artifact_loader.store.index import MAX_BLOCKS_FOR_A_BLOB, Block, add_by_blob, cover, index_of
 from artifact_loader.store.layout import block_name, index_name, table_name
 from artifact_loader.store.mirrors import Answer
 from artifact_loader.store.objects import Wanted, wanted_table
@@ -195,15 +195,14 @@ class Transfer:
 
     def _finish(self, parts: Sequence[Part], held: Holdings) -> None:
         destination, checked = self._destination, {block.sha256 for block in self.blocks}
-        holders: dict[str, list[Block]] = {}
+        holders: dict[str, tuple[Block, ...]] = {}
         for block in self.blocks:
-            for blob in block.blobs:
-                holders.setdefault(blob, []).append(block)
+            add_by_blob(holders, block)
         for part in parts:
-            blobs = holders.keys() & part.table.digests
-            own = {block.sha256: block for blob in blobs for block in holders[blob]}
+            digests = part.table.digests
+            own = {block.sha256: block for blob in digests for block in holders.get(blob, ())}
             # Listing every copy would keep the blocks of old releases from ever being retired.
-            index = index_of(cover(own.values(), blobs), part.table)
+            index = index_of(cover(own.values(), digests), part.table)
             self.indexed_blocks.update(block.sha256 for block in index.blocks)
             if not self._exact:
                 # It lists absent blocks too, so that mirrors of different subsets agree on one.
