@@ -129,8 +129,9 @@ def _split(text: str) -> tuple[str, ...]:
 
 
 def _stores(text: str) -> tuple[str, ...]:
-    """A comma in a URL's password does not end the URL."""
-    return tuple(filter(None, map(str.strip, re.findall(r"[^,]*://[^/@]*@[^,]*|[^,]+", text))))
+    """A password may hold a comma, so a URL runs to its last @ unless another store starts."""
+    items = re.findall(r"[^,]*://(?:(?!://|,\s*[/.~]).)*@[^,]*|[^,]+", text)
+    return tuple(filter(None, map(str.strip, items)))
 
 
 def _keys(text: str) -> tuple[str, ...]:

@@ -147,3 +147,16 @@ def test_with_no_home_the_cache_is_a_private_temporary_folder(monkeypatch, tmp_p
     assert (cache, made.stat().st_mode & 0o777) == (str(made), 0o700)
     with pytest.raises(InputError, match="cannot find the home folder in ~/kernels"):
         read_settings({"ARTIFACT_LOADER_CACHE": "~/kernels"})
+
+
+@pytest.mark.parametrize(
+    "stores",
+    [
+        ["http://u:p@q,r@h/s"],
+        ["http://u:a/b,c@h"],
+        ["http://a", "http://u:p@b"],
+        ["http://a/s", "/data/k@2"],
+    ],
+)
+def test_a_comma_in_a_password_splits_no_store(stores):
+    assert read_settings({"ARTIFACT_LOADER_STORES": ",".join(stores)}).stores == tuple(stores)
