@@ -221,3 +221,26 @@ print(sorted(name for name in sys.modules if name.startswith(("artifact_loader",
         sys.executable, "-c", code, ARTIFACT_LOADER_MANIFESTS=value, PYTHONPATH=ROOT
     )
     assert done.stdout.strip() == str(loaded)
+
+
+WRAPPERS = """
+from artifact_loader.triton import wrappers
+import toy.wrapping
+"""
+
+
+def test_a_wrapper_is_called_each_time_unless_its_text_is_known(project):
+    (project.folder / "toy/wrapping.py").write_text(
+        "import functools, triton\n"
+        "calls, run = [], triton.runtime.Autotuner.run\n"
+        "@functools.wraps(run)\n"
+        "def counted(*args, **kwargs):\n"
+        "    calls.append(1)\n"
+        "    return run(*args, **kwargs)\n"
+        "triton.runtime.Autotuner.run = counted\n"
+    )
+    known = "wrappers._FLA_LOCK = wrappers._digest(toy.wrapping.counted)"
+    calls = "tuned(), tuned(), tuned(), tuned(4096); result = len(toy.wrapping.calls)"
+    always, skipped = (project.serve(WRAPPERS + more, calls) for more in ("", known))
+    assert (always.results[1], skipped.results[1]) == (4, 2)
+    assert always.launches == skipped.launches
