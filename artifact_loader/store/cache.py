@@ -23,8 +23,9 @@ from kernel_meta.errors import CacheError
 
 
 class Cache(FolderStore):
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings.cache)
+    def __init__(self, settings: Settings, durable: bool = True) -> None:
+        """Unless it is `durable`, only tables are flushed, since every kernel needs one."""
+        super().__init__(settings.cache, durable)
         self._patience_seconds = settings.timeout_seconds
 
     def read_unpacked(self, sha256: str, limit_bytes: int) -> bytes | None:
@@ -50,6 +51,7 @@ class Cache(FolderStore):
         try:
             # The mark comes first, since what we add to a store makes it look like a cache.
             make_folders(self.path(STORE_MARK if self.holds_a_store() else CACHE_MARK))
+            durable = durable and (self._durable or name.startswith(TABLES))
             with replacing(self.path(name), durable) as file:
                 yield file
         except OSError as error:

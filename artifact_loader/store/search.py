@@ -74,6 +74,9 @@ class Place(NamedTuple):
 
 
 class Search:
+    is_bulk = False
+    """A lazy read waits for no flush: a file that a power loss tears is only fetched again."""
+
     def __init__(
         self,
         stores: Sequence[Store],
@@ -82,8 +85,8 @@ class Search:
         fills_cache: bool = True,
     ) -> None:
         """`reads_cache` brings in the data wheels too."""
-        self.cache = Cache(settings)
-        self.mirrors = Mirrors()
+        self.cache = Cache(settings, durable=self.is_bulk)
+        self.mirrors = Mirrors(gives_up=self.is_bulk)
         self.local = [store for store in stores if store.is_local]
         if reads_cache:
             self.local = [self.cache, *self.local, *installed_stores()]

@@ -10,7 +10,7 @@ from artifact_loader.registry import Registry
 from artifact_loader.settings import Settings
 from artifact_loader.store.blocks import pack_frame
 from artifact_loader.store.fetcher import Pinned, open_table
-from artifact_loader.store.mirrors import Answer, Mirrors, explain
+from artifact_loader.store.mirrors import Answer, explain
 from artifact_loader.store.objects import StoredTable
 from artifact_loader.store.search import Search
 from artifact_loader.sync.selection import Part
@@ -19,6 +19,8 @@ from kernel_meta.errors import ArtifactError
 
 
 class Sources(Search):
+    is_bulk = True
+
     def __init__(
         self,
         stores: Sequence[Store],
@@ -27,7 +29,6 @@ class Sources(Search):
         fills_cache: bool = True,
     ) -> None:
         super().__init__(stores, settings, reads_cache, fills_cache)
-        self.mirrors = Mirrors(gives_up=True)
         self._skips_remote = settings.offline and not all(store.is_local for store in stores)
         self._tables: dict[str, StoredTable] = {}
 

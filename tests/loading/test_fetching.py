@@ -250,3 +250,10 @@ def test_a_large_block_that_is_cut_goes_on_where_it_was(server, tmp_path, has_ra
     assert Registry(tmp_path / "big.toml").read(sha256(blob)) == blob
     ranges = [headers.get("Range", "bytes=0-") for headers in server.headers[2:]]
     assert ranges == [f"bytes={offset * mib}-" for offset in offsets]
+
+
+def test_a_lazy_read_flushes_only_the_table(server, entry, monkeypatch):
+    flushed = []
+    monkeypatch.setattr(os, "fsync", flushed.append)
+    assert all(map(reads_right, entry().family))
+    assert len(flushed) == 1
