@@ -68,7 +68,15 @@ def build_family(
         "provenance": _provenance(spec, flat, assembler.compilers),
     }
     contents = contents._replace(rows=rows, blobs=assembler.blobs, about=_stated(about))
-    return Draft(contents, lambda sha256: assembler.sources[sha256]().image)
+    sources = assembler.sources
+
+    def read_blob(sha256: str) -> bytes:
+        image = sources[sha256]().image
+        read.cache_clear()  # A run holds all its drafts, so a draft must not hold files.
+        return image
+
+    read.cache_clear()
+    return Draft(contents, read_blob)
 
 
 def _split(jobs: list[BuildJob[Any]], builders: dict[type, Builder]) -> list[BuildJob[Any]]:
