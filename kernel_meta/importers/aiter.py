@@ -9,14 +9,13 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from kernel_meta import limits
 from kernel_meta.columns import Value
 from kernel_meta.errors import InputError
 from kernel_meta.importers import roles
 from kernel_meta.importers.drafting import BadRow, ListedFile, ListedRow, Listing, Note
-from kernel_meta.importers.trees import Tree, decode_text, relative_path
+from kernel_meta.importers.trees import Tree, check_limit, decode_text, relative_path
 
 FORMAT = "aiter"
 
@@ -24,14 +23,6 @@ _BELOW_ARCH = re.compile(r"(?:.*/)?(gfx[0-9a-f]{3,4}/.+\.(?:co|csv))")
 _CHIP_FOLDER = re.compile(r"MI[0-9]{3}[A-Z]?")
 _COMMENT = re.compile(r'"[^"\n]*+"|/\*(?s:.*?)(?:\*/|\Z)|^[ \t]*+;.*|(?:#|//).*', re.MULTILINE)
 _SYMBOL, _FILE_COLUMNS = "knl_name", ("co_name", "knl_file")
-
-
-class _Record(NamedTuple):
-    where: str
-    cells: dict[str, str]
-    symbol: str
-    path: str
-    cluster: tuple[int, ...]
 
 
 def find_files(tree: Tree) -> dict[str, str]:
@@ -59,7 +50,7 @@ def list_families(tree: Tree, note: Note, only_table: str | None = None) -> list
     builds: dict[str, list[str]] = defaultdict(list)
     for path in files:
         builds[_without_chip(path)].append(path)
-    records: dict[str, list[_Record | BadRow]] = defaultdict(list)
+    records: dict[str, list[ListedRow | BadRow]] = defaultdict(list)
     for path, at in paths.items():
         if path.endswith(".csv") and only_table in (None, at):
             name = posixpath.basename(path).removesuffix(".csv")
@@ -84,29 +75,21 @@ def list_families(tree: Tree, note: Note, only_table: str | None = None) -> list
 
 def _listing(
     name: str,
-    lines: Sequence[_Record | BadRow],
+    lines: Sequence[ListedRow | BadRow],
     files: Mapping[str, ListedFile],
     builds: Mapping[str, Sequence[str]],
     note: Note,
 ) -> Listing:
-    records = [line for line in lines if isinstance(line, _Record)]
-    columns = sorted({column for record in records for column in record.cells})
-    if len(columns) * len(records) > limits.TABLE_CELLS:
-        raise InputError(
-            f"the tables named {name} are over the limit of {limits.TABLE_CELLS} cells"
-        )
+    records = [line for line in lines if isinstance(line, ListedRow)]
+    columns = sorted({column for record in records for column in record.values})
+    check_limit(f"the family {name}", len(columns) * len(records), limits.TABLE_CELLS, "cells")
     declared = [
         roles.declare_column(column, _cells(column, records, note), roles.AITER, records[0].where)
         for column in columns
     ]
     rows = [
-        ListedRow(
-            record.where,
-            _target(path),
-            {column.name: cells[at] for column, cells in declared},
-            record.symbol,
-            path,
-            cluster=record.cluster,
+        record._replace(
+            arch=_target(path), values={one.name: cells[at] for one, cells in declared}, path=path
         )
         for at, record in enumerate(records)
         for path in builds.get(record.path) or [record.path]
@@ -116,13 +99,13 @@ def _listing(
     return Listing(name, [column for column, _ in declared], rows, listed, {"format": FORMAT}, bad)
 
 
-def _cells(column: str, records: Sequence[_Record], note: Note) -> list[Value]:
+def _cells(column: str, records: Sequence[ListedRow], note: Note) -> list[Value]:
     """aiter reads an empty cell, or a column that one architecture's table lacks, as 0."""
-    written = [record.cells.get(column) for record in records]
+    written = [record.values.get(column) for record in records]
     if not all(written):
-        first = next(record for record in records if not record.cells.get(column))
+        first = next(record for record in records if not record.values.get(column))
         note(f"{first.where} has no {column}; it is 0, as aiter reads it")
-    cells = [_number_or_text(text or "0") for text in written]
+    cells = [_number_or_text(str(text or "0")) for text in written]
     texts = [at for at, cell in enumerate(cells) if isinstance(cell, str)]
     if 0 < len(texts) < sum(map(bool, written)):
         where, text = records[texts[0]].where, cells[texts[0]]
@@ -140,7 +123,7 @@ def _number_or_text(text: str) -> Value:
     return roles.parse_cell(text)
 
 
-def _read_table(text: str, where: str, folder: str) -> Iterator[_Record | BadRow]:
+def _read_table(text: str, where: str, folder: str) -> Iterator[ListedRow | BadRow]:
     lines = _lines(text, where)
     place, written = next(lines, (where, []))
     while written and not written[-1]:  # A spreadsheet pads rows with empty cells.
@@ -161,7 +144,7 @@ def _read_table(text: str, where: str, folder: str) -> Iterator[_Record | BadRow
             if not (symbol and file):
                 raise InputError(f"the row needs both {_SYMBOL} and {file_columns[0]}")
             path = f"{folder}/{relative_path(file, file_columns[0])}"
-            yield _Record(place, cells, symbol, path, _cluster(cells))
+            yield ListedRow(place, "", cells, symbol, path, cluster=_cluster(cells))
         except InputError as error:
             yield BadRow(place, f"{','.join(values).rstrip(',')} in {folder}", str(error))
 
@@ -189,8 +172,7 @@ def _lines(text: str, where: str) -> Iterator[tuple[str, list[str]]]:
     reader = csv.reader(io.StringIO(_COMMENT.sub(blank, text)), skipinitialspace=True)
     try:
         for row in reader:
-            if reader.line_num > limits.ENTRIES:
-                raise InputError(f"{where} is over the limit of {limits.ENTRIES} rows")
+            check_limit(where, reader.line_num, limits.ENTRIES, "rows")
             cells = [cell.strip() for cell in row]
             if any(cells):
                 yield f"{where}:{reader.line_num}", cells

@@ -106,9 +106,7 @@ class _Reader:
             label, opens, closes, value, stray = item.groups()
             self._cells += 1
             if self._cells > limits.TABLE_CELLS:
-                raise self._error(
-                    item.end(), f"the tables are over the limit of {limits.TABLE_CELLS} cells"
-                )
+                raise self._over(item, "the tables are", f"{limits.TABLE_CELLS} cells")
             if value:
                 value = value.rstrip()
                 if len(value) > limits.HEADER_VALUE_CHARS:
@@ -120,14 +118,10 @@ class _Reader:
                 current.labels.append(label and sys.intern(label))
             elif opens:
                 if len(outer) >= limits.HEADER_NESTING:
-                    raise self._error(
-                        item.end(), f"braces nest over the limit of {limits.HEADER_NESTING}"
-                    )
+                    raise self._over(item, "braces nest", limits.HEADER_NESTING)
                 self._lists += 1
                 if self._lists > limits.ENTRIES:
-                    raise self._error(
-                        item.end(), f"over the limit of {limits.ENTRIES} rows or lists"
-                    )
+                    raise self._over(item, "the tables are", f"{limits.ENTRIES} rows or lists")
                 inner = Braces(current.line or self._line_at(item.end()), [], [])
                 current.values.append(inner)
                 current.labels.append(label)
@@ -158,6 +152,9 @@ class _Reader:
         self._line += self._code.count("\n", self._counted_to, at)
         self._counted_to = at
         return self._line
+
+    def _over(self, item: re.Match[str], subject: str, limit: object) -> InputError:
+        return self._error(item.end(), f"{subject} over the limit of {limit}")
 
     def _error(self, at: int, cause: str) -> InputError:
         line = self._code.count("\n", 0, at) + 1

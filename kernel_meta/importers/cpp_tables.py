@@ -9,8 +9,7 @@ from __future__ import annotations
 import functools
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 from kernel_meta import expression, limits
 from kernel_meta.columns import Column, Value
@@ -18,8 +17,8 @@ from kernel_meta.dtypes import dtype_name
 from kernel_meta.errors import InputError, RequestError
 from kernel_meta.importers import roles
 from kernel_meta.importers.cpp_arrays import Array, Braces, preprocess, read_arrays
-from kernel_meta.importers.drafting import ListedRow
-from kernel_meta.importers.trees import Tree
+from kernel_meta.importers.drafting import ListedRow, Listing
+from kernel_meta.importers.trees import Tree, check_limit
 from kernel_meta.names import parse_digest
 
 EnumNames = dict[str, dict[int, str]]
@@ -51,29 +50,24 @@ _NULL = ("nullptr", "NULL", "0")
 _CAST = re.compile(r"(?:\w++::)*+(\w++)\s*+\(\s*+(-?[0-9]{1,18})u?\s*+\)")
 
 
-class CppTable(NamedTuple):
-    family: str
-    columns: list[Column]
-    rows: list[ListedRow]
-    """The `path` of each is the C++ symbol that embeds its cubin, if it has one."""
-
-
 def source_of(header: str) -> str:
     """Newer TensorRT-LLM releases declare a table in a header, and keep its rows in this file."""
     return f"{posixpath.splitext(header)[0]}.cpp"
 
 
-def read_cpp_tables(tree: Tree, path: str, trusted: Iterable[str]) -> list[CppTable]:
-    """Of the `trusted` paths, the headers beside this one give the names of GEMM options."""
+def read_cpp_tables(tree: Tree, path: str, trusted: Iterable[str]) -> list[Listing]:
+    """Of the `trusted` paths, the headers beside this one give the names of GEMM options.
+
+    The `path` of each row is the C++ symbol that embeds its cubin, if it has one.
+    """
     where, structs = tree.where(path), dict[str, list[str]]()
     arrays = list(read_arrays(tree.text(path), where, structs))
     if not any(array.rows for array in arrays) and (source := source_of(path)) in trusted:
         where = tree.where(source)
         arrays = list(read_arrays(tree.text(source), where, structs))
-    tables: list[CppTable] = []
+    tables: list[Listing] = []
     for array in arrays:
-        if len(tables) >= limits.HEADER_TABLES:
-            raise InputError(f"{where} is over the limit of {limits.HEADER_TABLES} tables")
+        check_limit(where, len(tables) + 1, limits.HEADER_TABLES, "tables")
         if array.rows and "mFuncName" in array.fields:
             tables.append(_attention_table(array, where))
         elif array.rows and array.type.endswith("Config"):
@@ -88,7 +82,7 @@ def read_cpp_tables(tree: Tree, path: str, trusted: Iterable[str]) -> list[CppTa
     return tables
 
 
-def _attention_table(array: Array, header: str) -> CppTable:
+def _attention_table(array: Array, header: str) -> Listing:
     fields = roles.column_names(array.fields, header)
     if "sm" not in fields:
         raise InputError(f"{header}: {array.type} has no mSM")
@@ -110,11 +104,11 @@ def _attention_table(array: Array, header: str) -> CppTable:
             (column._replace(tuning=True) if column.name == "data_type_kv" else column, cells)
             for column, cells in declared
         ]
-    facts = {name: cells for name, cells in written.items() if name in _NOT_COLUMNS}
-    return _table(array, header, declared, lambda at: {k: v[at] for k, v in facts.items()})
+    facts = (dict(zip(fields, map(_flat, row.values), strict=True)) for row in array.rows)
+    return _table(array, header, declared, facts)
 
 
-def _gemm_table(array: Array, names: EnumNames, header: str) -> CppTable:
+def _gemm_table(array: Array, names: EnumNames, header: str) -> Listing:
     blocks = [_options(row, header) for row in array.rows]
     for block in blocks:
         if block.labels != blocks[0].labels:
@@ -132,15 +126,14 @@ def _gemm_table(array: Array, names: EnumNames, header: str) -> CppTable:
         for name, cells in options.items()
         if any(cells)  # `{}` in every row is a member that is filled in at run time.
     ]
+    return _table(array, header, declared, map(_gemm_facts, array.rows))
 
-    def facts(at: int) -> dict[str, str]:
-        values = [_flat(value) for value in array.rows[at].values[:6]]
-        named = dict(zip(_GEMM_FACTS, values, strict=False))
-        if not named.get("sha256", "").startswith('"'):  # The oldest tables have no hash.
-            named.pop("sha256", None)
-        return named | {"sm": _flat(array.rows[at].values[-1])}
 
-    return _table(array, header, declared, facts)
+def _gemm_facts(row: Braces) -> dict[str, str]:
+    named = dict(zip(_GEMM_FACTS, map(_flat, row.values), strict=False))
+    if not named.get("sha256", "").startswith('"'):  # The oldest tables have no hash.
+        named.pop("sha256", None)
+    return named | {"sm": _flat(row.values[-1])}
 
 
 def _options(row: Braces, header: str) -> Braces:
@@ -186,11 +179,11 @@ def _table(
     array: Array,
     header: str,
     declared: Sequence[tuple[Column, Sequence[Value]]],
-    facts_of: Callable[[int], dict[str, str]],
-) -> CppTable:
+    row_facts: Iterable[dict[str, str]],
+) -> Listing:
     rows = []
-    for at, row in enumerate(array.rows):
-        where, facts = f"{header}:{row.line}", facts_of(at)
+    for at, (row, facts) in enumerate(zip(array.rows, row_facts, strict=True)):
+        where = f"{header}:{row.line}"
         sha256, cubin = facts.get("sha256", "0"), facts.get("cubin", "0")
         rows.append(
             ListedRow(
@@ -204,7 +197,7 @@ def _table(
                 _count(facts.get("shared_mem_bytes", "0"), where),
             )
         )
-    return CppTable(_family_name(array.name), [column for column, _ in declared], rows)
+    return Listing(_family_name(array.name), [column for column, _ in declared], rows)
 
 
 def _by_name(names: Sequence[str], rows: Sequence[Braces]) -> dict[str, list[str]]:

@@ -8,6 +8,7 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from types import MappingProxyType
 from typing import NamedTuple
 
 from kernel_meta.arch import Device, parse_target, runs_on
@@ -62,8 +63,8 @@ class Listing(NamedTuple):
     name: str
     columns: Sequence[Column]
     rows: Sequence[ListedRow]
-    files: Mapping[str, ListedFile]
-    about: Json
+    files: Mapping[str, ListedFile] = MappingProxyType({})
+    about: Json = MappingProxyType({})
     bad_rows: Sequence[BadRow] = ()
 
 

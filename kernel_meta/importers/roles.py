@@ -12,6 +12,7 @@ from typing import NamedTuple
 from kernel_meta import limits
 from kernel_meta.columns import Column, ColumnType, Value, format_value
 from kernel_meta.errors import InputError
+from kernel_meta.importers.trees import check_limit
 from kernel_meta.names import check_column_name
 
 
@@ -98,8 +99,7 @@ def column_name(written: str) -> str:
 
 
 def column_names(written: Sequence[str], where: str) -> list[str]:
-    if len(written) > limits.COLUMNS:
-        raise InputError(f"{where} has {len(written)} columns, over the limit of {limits.COLUMNS}")
+    check_limit(where, len(written), limits.COLUMNS, "columns")
     names = [column_name(name) for name in written]
     for name in names:
         if names.count(name) > 1:

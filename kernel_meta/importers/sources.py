@@ -204,8 +204,7 @@ def _list_table(tree: Tree, name: str, note: Note) -> list[Listing]:
         return list(tensorrt_llm.list_header(tree, name))
     if not name.endswith(".csv"):
         about = {"format": flashinfer.FORMAT if flashinfer.is_header(name) else tensorrt_llm.FORMAT}
-        tables = read_cpp_tables(tree, name, tree)
-        return [Listing(table.family, table.columns, table.rows, {}, about) for table in tables]
+        return [table._replace(about=about) for table in read_cpp_tables(tree, name, tree)]
     if name not in aiter.find_files(tree).values():
         raise InputError(
             f"{tree.where(name)} must lie below a folder that names its chip, such as gfx942"

@@ -62,7 +62,7 @@ def list_header(tree: Tree, header: str) -> Iterator[Listing]:
     for table in tables:
         names = {row.path for row in table.rows if row.path} | unused
         listed = {name: files.get(name) or ListedFile(tree.where(name), None) for name in names}
-        yield Listing(table.family, table.columns, table.rows, listed, {"format": FORMAT})
+        yield table._replace(files=listed, about={"format": FORMAT})
         unused = set()
 
 
@@ -85,15 +85,10 @@ def _unpack(tree: Tree, path: str) -> bytes:
 def _from_archive(data: bytes, where: str) -> bytes:
     try:
         reader = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True)
-        archive = io.BytesIO()
-        while chunk := reader.read(limits.MIB):
-            archive.write(chunk)
-            if archive.tell() > limits.PACKED_CUBIN_BYTES:
-                raise InputError(
-                    f"{where} unpacks to over the limit of {limits.PACKED_CUBIN_BYTES} bytes"
-                )
-        archive.seek(0)
-        with tarfile.open(fileobj=archive, mode="r:") as tar:
+        archive = reader.read(limits.PACKED_CUBIN_BYTES + 1)
+        if len(archive) > (limit := limits.PACKED_CUBIN_BYTES):
+            raise InputError(f"{where} unpacks to over the limit of {limit} bytes")
+        with tarfile.open(fileobj=io.BytesIO(archive), mode="r:") as tar:
             cubins = [member for member in tar if member.name.endswith(".cubin")]
             if len(cubins) != 1 or cubins[0].issparse() or not cubins[0].isfile():
                 raise BinaryError(f"{where} must hold exactly one cubin, as a plain file")

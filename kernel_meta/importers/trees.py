@@ -40,8 +40,7 @@ class Tree(ABC):
     def read(self, path: str, limit_bytes: int = limits.BLOB_BYTES) -> bytes:
         self.were_read.add(path)
         try:
-            if self.size(path) > limit_bytes:
-                raise InputError(f"{self.where(path)} is over the limit of {limit_bytes} bytes")
+            check_limit(self.where(path), self.size(path), limit_bytes, "bytes")
             return self._read(path)
         except (OSError, EOFError, ValueError, RuntimeError, zipfile.error, zlib.error) as error:
             raise InputError(f"cannot read {self.where(path)}: {error}") from None
@@ -64,7 +63,7 @@ class FolderTree(Tree):
             prefix = f"{Path(parent).relative_to(folder).as_posix()}/".removeprefix("./")
             self.linked_folders += [prefix + n for n in folders if Path(parent, n).is_symlink()]
             paths.update(prefix + name for name in names if not name.startswith("."))
-            _check_count(len(paths), folder)
+            check_limit(folder, len(paths), limits.TREE_FILES, "files")
         return paths
 
     def __contains__(self, path: str) -> bool:
@@ -92,7 +91,7 @@ class ZipTree(Tree):
         except (ValueError, RuntimeError, OSError, zipfile.error) as error:
             raise InputError(f"{file} is not a whole wheel or zip file: {error}") from None
         members = [info for info in self._zip.infolist() if not info.filename.endswith("/")]
-        _check_count(len(members), file)
+        check_limit(file, len(members), limits.TREE_FILES, "files")
         unpacked_bytes = sum(member.file_size for member in members)
         if unpacked_bytes > limits.ZIP_RATIO * file.stat().st_size + limits.ZIP_ALLOWANCE_BYTES:
             raise InputError(
@@ -127,8 +126,7 @@ def open_tree(path: Path) -> Tree:
 
 
 def relative_path(written: str, where: str) -> str:
-    if len(written) > limits.PATH_CHARS:
-        raise InputError(f"{where}: a path is over the limit of {limits.PATH_CHARS} characters")
+    check_limit(f"{where}: a path", len(written), limits.PATH_CHARS, "characters")
     try:
         return check_path(written.removeprefix("./"))
     except InputError as error:
@@ -145,9 +143,9 @@ def decode_text(data: bytes, where: str) -> str:
         raise InputError(f"{where} is not UTF-8 text; save it as UTF-8") from None
 
 
-def _check_count(count: int, location: Path) -> None:
-    if count > limits.TREE_FILES:
-        raise InputError(f"{location} holds over the limit of {limits.TREE_FILES} files")
+def check_limit(subject: object, count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        raise InputError(f"{subject} is over the limit of {limit} {unit}")
 
 
 def _refuse_folder(error: OSError) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from kernel_meta import limits
 from kernel_meta.columns import Column
 from kernel_meta.errors import InputError
-from kernel_meta.importers.cpp_tables import CppTable, read_cpp_tables
+from kernel_meta.importers.cpp_tables import read_cpp_tables
 from kernel_meta.importers.drafting import ListedFile, ListedRow, Listing, Note, check_hash
 from kernel_meta.importers.flashinfer.pins import CHECKSUMS, Pins, family_of_folder, read_checksums
 from kernel_meta.importers.trees import FolderTree, Tree, relative_path
@@ -162,7 +162,7 @@ class _Folder:
         unused = self._files.keys() - later
         return [self._listing(table, () if table is not tables[0] else unused) for table in tables]
 
-    def _tables(self) -> Sequence[CppTable]:
+    def _tables(self) -> Sequence[Listing]:
         header = next((name for name in self._files if name.lower() == _HEADER), None)
         if header and not self._files[header].read:
             raise InputError(f"{self._files[header].where} is listed but absent; it has the table")
@@ -170,8 +170,8 @@ class _Folder:
             headers = [n for n in self._files if n.endswith(".h") and self._read_checked(n)]
             return read_cpp_tables(self._tree, self._path(header), [*map(self._path, headers)])
         if self._stored.endswith("deep-gemm"):
-            return [CppTable("deep_gemm", [Column("name", "str")], [*self._deep_gemm_rows()])]
-        return [CppTable(family_of_folder(self._stored), [], [])]
+            return [Listing("deep_gemm", [Column("name", "str")], [*self._deep_gemm_rows()])]
+        return [Listing(family_of_folder(self._stored), [], [])]
 
     def _deep_gemm_rows(self) -> Iterator[ListedRow]:
         """FlashInfer finds these by name, which is a hash of their source. The map adds nothing
@@ -195,16 +195,13 @@ class _Folder:
                 self.add(relative_path(name, row.where), row.sha256)
             yield row._replace(path=name)
 
-    def _listing(self, table: CppTable, more_files: Iterable[str]) -> Listing:
+    def _listing(self, table: Listing, more_files: Iterable[str]) -> Listing:
         stored = functools.partial(posixpath.join, self._stored)
+        about = {"format": FORMAT, "folder": self._stored}
         names = {*more_files, *(row.path for row in table.rows)}
-        return Listing(
-            table.family,
-            table.columns,
-            [row._replace(path=stored(row.path)) for row in table.rows],
-            {stored(name): self._files[name] for name in names},
-            {"format": FORMAT, "folder": self._stored},
-        )
+        rows = [row._replace(path=stored(row.path)) for row in table.rows]
+        files = {stored(name): self._files[name] for name in names}
+        return table._replace(rows=rows, files=files, about=about)
 
     def _read_checked(self, name: str) -> bytes | None:
         file = self._files.get(name)

@@ -19,7 +19,13 @@ from kernel_meta import limits
 from kernel_meta.errors import InputError
 from kernel_meta.importers.drafting import check_hash
 from kernel_meta.importers.provenance import package_of
-from kernel_meta.importers.trees import FolderTree, decode_text, open_tree, relative_path
+from kernel_meta.importers.trees import (
+    FolderTree,
+    check_limit,
+    decode_text,
+    open_tree,
+    relative_path,
+)
 from kernel_meta.names import parse_digest
 
 CHECKSUMS = "checksums.txt"
@@ -164,8 +170,7 @@ def _family(name: str, folder: str) -> str:
 
 class _Module:
     def __init__(self, source: bytes, where: str) -> None:
-        if len(source) > limits.PYTHON_SOURCE_BYTES:
-            raise InputError(f"{where} is over the limit of {limits.PYTHON_SOURCE_BYTES} bytes")
+        check_limit(where, len(source), limits.PYTHON_SOURCE_BYTES, "bytes")
         try:
             self._body = ast.parse(decode_text(source, where)).body
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
