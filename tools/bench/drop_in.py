@@ -11,7 +11,10 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from artifact_loader.manifest import read_manifest
+import requests
+
+from artifact_loader import Registry
+from artifact_loader.settings import Settings
 from tests.support import flashinfer_client
 from tests.support.flashinfer_client import serving
 from tools.bench.harness import Measured, run_measured, script, show, wheel
@@ -46,8 +49,15 @@ def main() -> None:
             other, took = import_into(folder, "server", url, "--artifacts", pins)
         show("import from a server", took.seconds, "s")
         show("  peak memory", took.peak_mb, "MB", at_most=1000)
-        differing = read_manifest(other).pins.items() ^ read_manifest(manifest).pins.items()
-        show("  pins that differ from the wheel's", len(differing), "", at_most=0)
+        ours, theirs = (tables_without_notes(one, folder) for one in (other, manifest))
+        differing = [name for name in {*ours, *theirs} if ours.get(name) != theirs.get(name)]
+        show("  tables that differ from the wheel's", len(differing), "", at_most=0)
+
+
+def tables_without_notes(manifest: Path, folder: Path) -> dict[str, object]:
+    """The notes tell where a table came from, so they differ between a wheel and a server."""
+    families = Registry(manifest, Settings(str(folder / "cache"))).items()
+    return {name: family.table.contents()._replace(about={}) for name, family in families}
 
 
 def import_into(folder: Path, name: str, *source: object) -> tuple[Path, Measured]:
@@ -79,6 +89,8 @@ def downloading(code: Path, url: str, hashes: dict[str, str], folder: Path) -> N
 
 def adapting(code: Path, url: str, hashes: dict[str, str], folder: Path) -> None:
     files = random.Random(0).sample(sorted(f for f in hashes.items() if ".cubin" in f[0]), 200)
+    for path, _ in files:  # The service keeps what it sent, which would favour the second client.
+        requests.get(url + path).raise_for_status()
     ours, theirs = (
         run_flashinfer(code, _TIMED_CALLS.format(get=get, files=files), url, folder / name)
         for name, get in (("a", "CubinLoader().get_artifact"), ("b", "loader.get_artifact"))
