@@ -10,27 +10,19 @@ namespace artifact_loader::python {
 
 class Torch {
  public:
-  // If this release of torch lacks a function, every call takes the slow way through Python.
+  // None of this is a promise of torch's, so it is first tried on samples. If anything is missing
+  // or gives another answer than Python does, every call takes the slow way through Python.
   explicit Torch(nb::handle type) {
-    const nb::str path(imported("torch._C", "__file__"));
-    void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
-    const auto find = [&](auto& function, const char* symbol) {
-      function = reinterpret_cast<std::decay_t<decltype(function)>>(dlsym(library, symbol));
-      return function != nullptr;
-    };
-    if (library && find(is_neg_, "_ZN2at6native6is_negERKNS_6TensorE") &&
-        find(is_inference_, "_ZN2at6native12is_inferenceERKNS_6TensorE") &&
-        find(requires_grad_, "_ZNK3c1010TensorImpl13requires_gradEv") &&
-        find(grad_enabled_, "_ZN3c108GradMode10is_enabledEv") &&
-        find(bump_version_, "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE")) {
-      locate_tensor();
+    try {
+      if (!find_functions() || !locate_tensor(type) || !agrees_with_python()) offset_ = 0;
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_Exception)) throw;
+      offset_ = 0;
     }
     const auto api_of = [](nb::handle type) {
       return nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
     };
-    if (offset_ && api_of(type).is(api_of(imported("torch", "Tensor")))) {
-      find(view_, "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensor");
-    }
+    if (!offset_ || !api_of(type).is(api_of(imported("torch", "Tensor")))) view_ = nullptr;
   }
 
   // This is the exchange API's view without its conversions. If it fails, that API words the error.
@@ -69,17 +61,57 @@ class Torch {
  private:
   using Tensor = void*;  // An at::Tensor is one pointer, to its TensorImpl.
 
-  // No layout is assumed: two samples show where a Python tensor holds the pointer that it reports.
-  void locate_tensor() {
-    const nb::object samples = imported("artifact_loader.runtime.autograd", "samples")();
-    const auto holds = [&](nb::handle sample) {
-      return *tensor_in(sample[0]) == reinterpret_cast<void*>(nb::cast<uintptr_t>(sample[1]));
+  static constexpr const char* kSamples = "artifact_loader.runtime.torch_samples";
+
+  // A symbol's name holds the types of its parameters, so one with other parameters is not found.
+  bool find_functions() {
+    const nb::str path(imported("torch._C", "__file__"));
+    void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+    if (!library) return false;
+    const auto find = [&](auto& function, const char* symbol) {
+      function = reinterpret_cast<std::decay_t<decltype(function)>>(dlsym(library, symbol));
+      return function != nullptr;
     };
-    const size_t size = nb::cast<size_t>(imported("torch", "Tensor").attr("__basicsize__"));
+    find(view_, "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensor");  // Older releases lack it.
+    return find(is_neg_, "_ZN2at6native6is_negERKNS_6TensorE") &&
+           find(is_inference_, "_ZN2at6native12is_inferenceERKNS_6TensorE") &&
+           find(requires_grad_, "_ZNK3c1010TensorImpl13requires_gradEv") &&
+           find(grad_enabled_, "_ZN3c108GradMode10is_enabledEv") &&
+           find(bump_version_, "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE");
+  }
+
+  // No layout is assumed: samples show where a Python tensor holds the pointer that it reports.
+  // Only the bytes that every subclass shares are read, and no pointer is followed.
+  bool locate_tensor(nb::handle type) {
+    const nb::object base = imported("torch", "Tensor");
+    const auto as_type = [](nb::handle one) { return reinterpret_cast<PyTypeObject*>(one.ptr()); };
+    if (!PyType_Check(base.ptr()) || !PyType_IsSubtype(as_type(type), as_type(base))) return false;
+    const nb::object samples = imported(kSamples, "with_addresses")();
+    const auto holds = [&](nb::handle sample) {
+      const nb::object tensor = sample[0];
+      return PyObject_TypeCheck(tensor.ptr(), as_type(base)) &&
+             nb::int_(reinterpret_cast<uintptr_t>(*tensor_in(tensor))).equal(sample[1]);
+    };
+    const size_t size = as_type(base)->tp_basicsize;
     for (offset_ = sizeof(PyObject); offset_ + sizeof(Tensor) <= size; offset_ += sizeof(Tensor)) {
-      if (holds(samples[0]) && holds(samples[1])) return;
+      bool all_hold = true;
+      for (nb::handle sample : samples) all_hold &= holds(sample);
+      if (all_hold) return true;
     }
-    offset_ = 0;
+    return false;
+  }
+
+  bool agrees_with_python() const {
+    const auto ask = [this](nb::handle tensor) {
+      bump_version(tensor);
+      nb::object layout = nb::none();
+      if (dlpack::Tensor seen{}; view(tensor, seen) && seen.ndim == 1 && seen.strides) {
+        const uintptr_t address = reinterpret_cast<uintptr_t>(seen.data) + seen.byte_offset;
+        layout = nb::make_tuple(address, seen.shape[0], seen.strides[0], seen.dtype.bits / 8);
+      }
+      return nb::make_tuple(is_negated(tensor), may_need_gradient(tensor), layout);
+    };
+    return imported(kSamples, "agrees")(nb::cpp_function(ask), view_ != nullptr).is(Py_True);
   }
 
   const Tensor* tensor_in(nb::handle object) const {

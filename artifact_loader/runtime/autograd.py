@@ -51,11 +51,6 @@ def refused_gradients(ctx: Any, refusal: Any) -> tuple[Any, ...]:
     )
 
 
-def samples() -> list[tuple[Any, int]]:
-    """Two tensors with the addresses of their C++ objects, from which the runner finds others'."""
-    return [(tensor, tensor._cdata) for tensor in (torch.Tensor(), torch.Tensor())]
-
-
 def _allow_writing(base: Any, tensors: Sequence[Any]) -> None:
     """torch refuses a write to a view from `unbind`, `chunk` or `no_grad`, since its gradient would
     be in doubt. Ours only raises, so the call's views of `base` can count as ordinary ones."""

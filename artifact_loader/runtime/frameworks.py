@@ -134,18 +134,20 @@ class CuPy(Framework):
             return self._cupy.empty(shape, native)
 
 
-def framework_of(tensor_type: type) -> Framework:
-    if tensor_type not in _frameworks:
-        packages = [base.__module__.partition(".")[0] for base in tensor_type.__mro__]
-        package = next((name for name in packages if name in _KNOWN), packages[0])
-        _frameworks[tensor_type] = _framework_in(package)
-    return _frameworks[tensor_type]
+def _find_framework(tensor_type: type) -> Framework:
+    """A class is a framework's only if it derives from its array, not from any class of it."""
+    bases = [(base.__module__.partition(".")[0], base.__name__) for base in tensor_type.__mro__]
+    base = next((base for base in bases if base in _KNOWN), (bases[0][0], ""))
+    return _framework_with(base)
+
+
+framework_of: Callable[[type], Framework] = functools.cache(_find_framework)
 
 
 def stream_getter(package: str) -> Callable[[int], int]:
     """Gives a GPU's current stream in an imported framework, by the quickest way that it has."""
-    if package != "torch":
-        return _KNOWN[package]().current_stream
+    if package == "cupy":
+        return CuPy().current_stream
     import torch
 
     return getattr(torch._C, "_cuda_getCurrentRawStream", Framework().current_stream)
@@ -172,10 +174,13 @@ def torch_dtype(name: str) -> Any:
     raise LaunchError(f"this torch has no dtype {name}")
 
 
-_KNOWN: dict[str, type[Framework]] = {"torch": Torch, "cupy": CuPy, "artifact_loader": Plain}
-_frameworks: dict[type, Framework] = {}
+_KNOWN: dict[tuple[str, str], type[Framework]] = {
+    ("torch", "Tensor"): Torch,
+    ("cupy", "ndarray"): CuPy,
+    ("artifact_loader", "DeviceArray"): Plain,
+}
 
 
 @functools.cache
-def _framework_in(package: str) -> Framework:
-    return _KNOWN.get(package, Framework)()
+def _framework_with(base: tuple[str, str]) -> Framework:
+    return _KNOWN.get(base, Framework)()

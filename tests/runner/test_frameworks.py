@@ -11,9 +11,10 @@ from types import SimpleNamespace
 import numpy
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 
-from artifact_loader.runtime import DeviceArray
+from artifact_loader.runtime import DeviceArray, torch_samples
 from kernel_meta.errors import LaunchError
 from tests.support import stand_in
 from tests.support.launching import SmallFamily
@@ -31,9 +32,14 @@ launch.kernels = [{ grid = 1, block = 1, params = [{ u8 = "n" }] }]
 NOT_READY = 600
 
 
-@pytest.fixture
-def call(gpu):
-    return SmallFamily(TEXT).call
+@pytest.fixture(params=["through C++", "through Python"])
+def call(gpu, request, monkeypatch):
+    """The runner decides how to ask torch when it first meets a type, so each test has its own."""
+    if request.param == "through Python":
+        monkeypatch.setattr(torch_samples, "agrees", lambda *_: False)
+    stand_in.gpu_tensor_type.cache_clear()
+    yield SmallFamily(TEXT).call
+    stand_in.gpu_tensor_type.cache_clear()
 
 
 def new(size=4, dtype=torch.float32):
@@ -150,15 +156,73 @@ def test_a_tensor_that_is_not_what_its_memory_says_is_refused(gpu, call, make, m
     assert gpu.take() == []
 
 
-def test_a_torch_function_mode_is_not_run(call):
-    x, frames = new(), []
+def runs_python(call, x):
+    frames = []
+    sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame))
     call(x, out=x)
-    with torch.device("cpu"):
-        sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame))
+    sys.setprofile(None)
+    return bool(frames)
+
+
+only_cpp = pytest.mark.parametrize("call", ["through C++"], indirect=True)
+
+
+@only_cpp
+@pytest.mark.parametrize(
+    "first_mode",
+    [torch.no_grad, torch.inference_mode, FakeTensorMode, lambda: torch.device("meta")],
+)
+def test_a_torch_function_mode_is_not_run(call, first_mode):
+    x = new()
+    with first_mode():
         call(x, out=x)
-        sys.setprofile(None)
+    with torch.device("cpu"):
+        assert not runs_python(call, x)
         assert torch._C._is_torch_function_mode_enabled()
-    assert frames == []
+
+
+@only_cpp
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [
+        ("_cdata", property(lambda self: id(self) + 1)),
+        ("_cdata", property(lambda self: self.no_such_attribute)),
+        ("_cdata", "no address"),
+        ("is_neg", lambda self: False),
+        ("requires_grad", property(lambda self: False)),
+        ("_version", property(lambda self: 7)),
+        ("stride", lambda self, axis: 3),
+    ],
+)
+def test_a_torch_that_is_built_otherwise_is_asked_through_python(call, monkeypatch, name, other):
+    x = new()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, name, other)
+        call(x)
+    version = x._version
+    assert runs_python(call, x) and x._version == version + 1
+
+
+def test_another_class_from_torch_is_not_read_as_its_tensor(gpu, call):
+    class Holder(Foreign, torch.nn.Identity):
+        pass
+
+    array = gpu.tensor((4,), "fp32")
+    assert isinstance(call(Holder(array)), DeviceArray)
+
+
+def test_a_lazy_clone_is_copied_before_it_is_written(call):
+    original = new()
+    clone = original._lazy_clone()
+    call(new(), clone)
+    assert not torch._C._is_cow_tensor(clone)
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.functionalize, torch.func.grad])
+def test_a_tensor_inside_a_function_transform_is_refused(gpu, call, transform):
+    with pytest.raises(LaunchError):
+        transform(lambda x: call(x).sum())(new((2, 4) if transform is torch.vmap else 4))
+    assert gpu.take() == []
 
 
 class Foreign:

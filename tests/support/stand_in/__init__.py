@@ -148,7 +148,7 @@ class Machine:
 
 def on_gpu(tensor):
     """A torch CPU tensor that says, through torch's own C exchange API, that it is on GPU 0."""
-    return tensor.as_subclass(_gpu_tensor_type())
+    return tensor.as_subclass(gpu_tensor_type())
 
 
 def pointer(tensor):
@@ -179,7 +179,7 @@ def read_tensor_map(param):
 
 
 @functools.cache
-def _gpu_tensor_type():
+def gpu_tensor_type():
     import torch
 
     name = b"dlpack_exchange_api"
