@@ -152,24 +152,26 @@ class Cuda final : public Backend {
   }
 
   // Graphs are used only in a primary context: one would escape a green context's share of the GPU,
-  // and could outlive a context that its owner destroys. The per-thread handle names another stream
-  // in each thread.
+  // and could outlive a context that its owner destroys. This runs on each call, so it asks only
+  // what can have changed since `record`.
   std::optional<uint64_t> graph_stream_id(Stream handle, int device) override {
     const auto stream = static_cast<CUstream>(handle);
-    CUcontext context = nullptr;
+    if (stream == CU_STREAM_PER_THREAD) return std::nullopt;  // Each thread has another.
     unsigned long long id = 0;
-    if (stream == CU_STREAM_PER_THREAD || driver_.current_context(&context) ||
-        !is_primary(context, device) || is_capturing(stream) || has_attributes(stream) ||
-        driver_.stream_id(stream, &id)) {
-      return std::nullopt;
-    }
+    // The legacy stream is the current context's, and cannot be captured. Any other keeps its
+    // context for life.
+    const bool is_known = !stream || stream == CU_STREAM_LEGACY
+                              ? is_in_primary(device)
+                              : !is_capturing(stream) && !driver_.stream_id(stream, &id);
+    if (!is_known || has_attributes(stream)) return std::nullopt;
     return id;
   }
 
   std::unique_ptr<Graph> record(const Batch& batch, Stream stream) override {
+    const int device = current_device();
     CUcontext context = nullptr;
-    if (driver_.stream_context(static_cast<CUstream>(stream), &context) ||
-        !is_primary(context, current_device())) {
+    if (!is_in_primary(device) || driver_.stream_context(static_cast<CUstream>(stream), &context) ||
+        context != primary(device)) {
       return nullptr;
     }
     return CudaGraph::record(driver_, context, batch);
@@ -255,7 +257,9 @@ class Cuda final : public Backend {
   }
 
   // This does not start a primary context that nobody uses.
-  bool is_primary(CUcontext context, int device) {
+  bool is_in_primary(int device) {
+    CUcontext context = nullptr;
+    if (driver_.current_context(&context)) return false;
     unsigned flags = 0;
     int active = primaries_[device] != nullptr;
     if (!active && driver_.primary_state(device, &flags, &active)) return false;

@@ -65,8 +65,19 @@ def test_a_reused_handle_does_not_inherit_the_graph(gpu, from_graph):
 
 def test_another_context_gets_no_graph(gpu, from_graph):
     assert from_graph(0)
+    assert from_graph(0x1000)
     with gpu.new_context():
-        assert not from_graph(0)
+        assert not from_graph(0) and not from_graph(0x1000)
+
+
+@pytest.mark.parametrize(
+    ("stream", "unasked"),
+    [(0, "cuStreamIsCapturing"), (0, "cuStreamGetId"), (1, "cuStreamGetId")],
+)
+def test_a_relaunch_asks_only_what_can_have_changed(gpu, from_graph, stream, unasked):
+    assert from_graph(stream)
+    gpu.fail(unasked, 1)
+    assert from_graph(stream, calls=1)
 
 
 def uses_graphs(image, symbol, arch):
