@@ -18,12 +18,8 @@ from kernel_meta.analysis.presence.findings import (
     entry_item,
 )
 from kernel_meta.analysis.presence.formats import Result
-from kernel_meta.arch import parse_device, runs_on
-from kernel_meta.binaries import Image, find_kernel, read_images
-from kernel_meta.errors import BinaryError, InputError
+from kernel_meta.errors import InputError
 from kernel_meta.formatting import counted
-from kernel_meta.model import Kernel
-from kernel_meta.table import Table
 
 
 def check_registry(
@@ -64,6 +60,7 @@ def prove(
     family: Family, rows: Iterable[int], stores: Sequence[Store], whole: bool = False
 ) -> tuple[int, list[Finding]]:
     """How many blobs are intact, and what is wrong. `whole` adds the blobs that no row names."""
+    from artifact_loader.review.inspecting import Inspector
     from artifact_loader.sync.audit import audit
     from artifact_loader.sync.selection import Part
 
@@ -99,42 +96,3 @@ def with_stores(registry: Registry, locations: Sequence[str]) -> Registry:
         return registry
     stores = (*locations, *(registry.settings.stores or registry.manifest.stores))
     return Registry(registry.manifest, registry.settings._replace(stores=stores))
-
-
-class Inspector:
-    """Takes each verified blob of some entries, on any thread, and notes what does not agree."""
-
-    def __init__(self, table: Table, rows: Iterable[int]) -> None:
-        self._table = table
-        self.users: dict[str, list[tuple[int, Kernel]]] = {}
-        """The rows and kernels that use each blob."""
-        self.faults: dict[int, str] = {}
-        for number in rows:
-            for kernel in table.kernels(number):
-                self.users.setdefault(kernel.sha256, []).append((number, kernel))
-
-    def __call__(self, sha256: str, data: bytes) -> None:
-        images: Sequence[Image] = ()
-        for number, kernel in self.users.get(sha256, ()):
-            try:
-                images = images or read_images(bytes(data), f"blob {sha256}")
-                self._compare(number, kernel, images)
-            except BinaryError as error:
-                self.faults[number] = str(error)
-
-    def _compare(self, number: int, stated: Kernel, images: Sequence[Image]) -> None:
-        arch, where = self._table.fields["arch"].at(number), f"blob {stated.sha256}"
-        # Other projects' tables may list a binary under a later device that also runs it.
-        built = str(images[0].target) if len(images) == 1 else arch
-        if not arch.endswith("f") and runs_on(built, parse_device(arch)):
-            arch = built
-        found, min_driver = find_kernel(images, stated.symbol, arch, where)
-        if stated.params is not None and found.params != stated.params:
-            raise BinaryError(
-                f"{where} takes parameters of {[*(found.params or ())]} bytes, "
-                f"but its entry states {[*stated.params]}"
-            )
-        if 0 < found.threads < stated.threads:
-            raise BinaryError(f"{where} takes {found.threads} threads, not {stated.threads}")
-        if min_driver > self._table.fields["min_driver"].at(number) > 0:
-            raise BinaryError(f"{where} needs a newer driver than its entry states")
