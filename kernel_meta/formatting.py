@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from kernel_meta.columns import format_value, format_values
+from kernel_meta.columns import format_value
 from kernel_meta.table import Table
 
 _MAX_VALUES = 12
 _MAX_CHARS = 300
+_PHRASE_CHARS = 48
+HASH = r"\b[0-9a-f]{32,}\b"
 
 
 def counted(count: int, noun: str) -> str:
@@ -35,6 +38,29 @@ def shortened(text: str, limit: int = _MAX_CHARS) -> str:
     return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
+def is_phrase(value: object) -> bool:
+    """Recorded families hold whole lists of constants, and hashes, as single values."""
+    return isinstance(value, str) and bool(re.search(f" |{HASH}", value))
+
+
+def has_phrases(table: Table) -> bool:
+    """One such column may be a label in an ordinary family, so it takes several."""
+    return sum(any(map(is_phrase, table.fields[name].values)) for name in table.columns) > 1
+
+
+def brief(value: object) -> str:
+    """Gives a value in a form that can stand among others in a line."""
+    text = format_value(value)
+    if not is_phrase(text):
+        return text or '""'
+    text = re.sub(HASH, lambda found: found[0][:8], text)
+    return f'"{shortened(text, _PHRASE_CHARS)}"' if " " in text else text
+
+
+def brief_values(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={brief(value)}" for name, value in values.items() if value != "")
+
+
 def fold_values(values: Iterable[Any]) -> str:
     """`5..8` stands for a run of integers, as in a requirements file."""
     listed = list(values)
@@ -54,7 +80,7 @@ def entry_text(table: Table, number: int) -> str:
     row = table.row(number)
     telling = {name: v for name, v in row.values.items() if len(table.fields[name].values) > 1}
     guard = f" if {row.guard}" if row.guard else ""
-    return f"{row.symbol}: {format_values({'arch': row.arch, **telling})}{guard}"
+    return f"{row.symbol}: {brief_values({'arch': row.arch, **telling})}{guard}"
 
 
 def entry_data(table: Table, number: int) -> dict[str, Any]:

@@ -21,8 +21,7 @@ from kernel_meta.analysis.requests import (
 )
 from kernel_meta.analysis.subtables import Group, Subtable
 from kernel_meta.arch import Device, driver_version_text
-from kernel_meta.columns import format_values
-from kernel_meta.formatting import counted
+from kernel_meta.formatting import brief_values, counted
 from kernel_meta.resolve.matching import Request
 from kernel_meta.resolve.rowsets import row_set
 
@@ -273,7 +272,7 @@ class Answers:
             lines.append(f"arch: {with_counts(one.device.arch for one in asked)}")
             lines += fold_by_column(table, [one.old_row for one in asked], self._names)
         for one in asked[: 1 if len(asked) > MAX_EXAMPLES else None]:
-            request = format_values(self._request(one, telling))
+            request = brief_values(self._request(one, telling))
             lines.append(f"{'such as ' * (len(asked) > MAX_EXAMPLES)}{request}{self._instead(one)}")
 
         def items() -> list[dict[str, Any]]:
@@ -304,4 +303,4 @@ class Answers:
         before = {"arch": old.arch, **old.values, "guard": old.guard}
         after = {"arch": new.arch, **new.values, "guard": new.guard}
         differing = {name: value for name, value in after.items() if before.get(name) != value}
-        return f" now gets {format_values(differing) or new.symbol}"
+        return f" now gets {brief_values(differing) or new.symbol}"

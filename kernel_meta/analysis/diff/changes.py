@@ -1,4 +1,4 @@
-"""The subtables of a diff, and the folding of many rows into a few lines."""
+"""The parts of a diff, and the folding of many rows into a few lines."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kernel_meta.formatting import counted, fold_values
+from kernel_meta.formatting import brief, counted, fold_values, has_phrases, is_phrase
 from kernel_meta.table import Table
 
 COUNTS = ("added", "removed", "changed", "rebuilt", "lost", "moved")
@@ -51,7 +51,7 @@ def unseen_text(entries: int) -> str:
     return f"rebuilds cannot be seen for {counted(entries, 'entry')} with no hash"
 
 
-def with_counts(values: Iterable[Any]) -> str:
+def with_counts(values: Iterable[Any] | Mapping[Any, int]) -> str:
     counts = Counter(values)
     if len(counts) > _MAX_COUNTED:
         return fold_values(counts)
@@ -60,12 +60,30 @@ def with_counts(values: Iterable[Any]) -> str:
 
 def fold_by_column(table: Table, numbers: Sequence[int], names: Iterable[str]) -> list[str]:
     """The columns in which some rows have only some of the table's values, most telling first."""
+    if has_phrases(table):
+        return _fold_by_kernel(table, numbers)
     lines = []
     for name in names:
         field = table.fields[name]
         codes = field.codes()
-        taken = list(map(codes.__getitem__, numbers))
-        if len(held := set(taken)) < len(field.values):
-            rows_alike = sum(map(held.__contains__, codes))
-            lines.append((rows_alike, f"{name}: {with_counts(field.values[c] for c in taken)}"))
+        taken = Counter(map(codes.__getitem__, numbers))
+        if len(taken) < len(field.values):
+            rows_alike = sum(map(taken.__contains__, codes))
+            counts = {field.values[code]: count for code, count in taken.items()}
+            lines.append((rows_alike, f"{name}: {with_counts(counts)}"))
     return [line for _, line in sorted(lines, key=lambda ranked: ranked[0])]
+
+
+def _fold_by_kernel(table: Table, numbers: Sequence[int]) -> list[str]:
+    """Lists of phrases say nothing at a glance, and their entries are builds of a few kernels."""
+    counts = Counter(table.kernels(number)[0].symbol for number in numbers)
+    return [f"{symbol} ({count:,})" for symbol, count in counts.most_common()]
+
+
+def step_text(old: Any, new: Any) -> str:
+    """Of two phrases, it gives only the words in which they differ."""
+    if is_phrase(old) or is_phrase(new):
+        before, after = str(old).split(), str(new).split()
+        shared = set(before) & set(after) if set(before) != set(after) else set()
+        old, new = (" ".join(w for w in words if w not in shared) for words in (before, after))
+    return f"from {brief(old)} to {brief(new)}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,14 +12,15 @@ from kernel_meta.analysis.diff.changes import (
     MAX_EXAMPLES,
     Change,
     fold_by_column,
+    step_text,
     unseen_text,
     with_counts,
 )
 from kernel_meta.analysis.diff.pairing import Pairing, Shift, Side
 from kernel_meta.analysis.requests import chooses_tuning, guarded_sizes
 from kernel_meta.arch import driver_version_text
-from kernel_meta.columns import Column, format_value
-from kernel_meta.formatting import counted, entry_data, entry_text, fold_values
+from kernel_meta.columns import Column
+from kernel_meta.formatting import HASH, counted, entry_data, entry_text, fold_values
 from kernel_meta.model import Kernel
 from kernel_meta.table import Table
 
@@ -71,10 +73,13 @@ def _shift_change(pairing: Pairing, shift: Shift) -> Change:
     old, new = pairing.old.table, pairing.new.table
     lines = []
     for name in shift.names:
-        steps = Counter((old.fields[name].at(a), new.fields[name].at(b)) for a, b in shift.pairs)
+        values = Counter((old.fields[name].at(a), new.fields[name].at(b)) for a, b in shift.pairs)
+        steps = Counter[str]()
+        for (before, after), count in values.items():
+            steps[step_text(before, after)] += count
         told = [
-            f"from {format_value(a)} to {format_value(b)}{f' ({count:,})' * (len(steps) > 1)}"
-            for (a, b), count in steps.most_common(MAX_EXAMPLES)
+            f"{step}{f' ({count:,})' * (len(steps) > 1)}"
+            for step, count in steps.most_common(MAX_EXAMPLES)
         ]
         lines.append(f"{name} went {', '.join(told)}{', ...' * (len(steps) > len(told))}")
     is_tuning = all(old.columns[name].tuning for name in shift.names)
@@ -197,7 +202,10 @@ def file_changes(pairing: Pairing) -> Iterator[Change]:
         if before.get(path) != after.get(path)
     ]
     if lines and pairing.has_binaries:
-        yield _listed("files", f"{counted(len(lines), 'other file')} changed", lines)
+        change = _listed("files", f"{counted(len(lines), 'other file')} changed", lines)
+        # Names that are hashes tell a reader nothing, so such files are counted.
+        alike = Counter(re.sub(HASH, "*", line) for line in lines)
+        yield change._replace(lines=[line + f" ({n:,})" * (n > 1) for line, n in alike.items()])
     if lines := list(json_differences(old.table.about, new.table.about, "about")):
         yield _listed("about", "the notes changed", lines)
 

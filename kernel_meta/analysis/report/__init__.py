@@ -16,7 +16,7 @@ from kernel_meta import expression
 from kernel_meta.analysis.requests import devices_for, guarded_sizes, without_binary
 from kernel_meta.arch import KNOWN_CHIPS, Device
 from kernel_meta.columns import format_value
-from kernel_meta.formatting import one_line
+from kernel_meta.formatting import has_phrases, one_line
 from kernel_meta.resolve.resolver import Resolver
 from kernel_meta.resolve.rowsets import RowSet, row_set
 from kernel_meta.table import Field
@@ -63,6 +63,7 @@ def _family(pin: str, resolver: Resolver, devices: Sequence[Device]) -> dict[str
         "name": table.name,
         "pin": pin,
         "entries": len(table),
+        "hasPhrases": has_phrases(table),
         "columns": [
             {
                 "name": name,

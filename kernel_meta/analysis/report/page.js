@@ -33,6 +33,7 @@ function codesOf(field) {
 
 const valueAt = (field, row) => field.values[codesOf(field)[row]];
 const counted = (count, one, many) => `${count.toLocaleString("en")} ${count === 1 ? one : many}`;
+const wrapping = text => text.length > 30 && text.includes(" ") ? {className: "phrase"} : {};
 
 const decoded = new Map();
 
@@ -114,8 +115,10 @@ function readView() {
   // By default, the columns that change the result and fill a grid that can still be read.
   const fit = ({values: {length}, tuning}) => length < 2 || length > 24 ? 0 : length + 24 * !tuning;
   const ranked = [...family.columns].sort((a, b) => fit(b) - fit(a));
-  const down = named(asked.get("rows")) ?? family.columns.find(c => c.type === "dtype" && !c.tuning && fit(c)) ?? ranked[0];
-  const across = named(asked.get("columns")) ?? ranked.find(column => column !== down);
+  // Phrases make no grid, so such a family starts as a list by its first column.
+  const alone = family.hasPhrases ? family.columns[0] : undefined;
+  const down = named(asked.get("rows")) ?? alone ?? family.columns.find(c => c.type === "dtype" && !c.tuning && fit(c)) ?? ranked[0];
+  const across = named(asked.get("columns")) ?? alone ?? ranked.find(column => column !== down);
   const filters = new Map();
   for (const [key, value] of asked) {
     const column = key.startsWith("where.") && named(key.slice("where.".length));
@@ -205,10 +208,10 @@ function entryList({family, asked}, rows, key) {
   const all = [family.target, ...family.columns, family.guard];
   const fields = all.filter((field, at) => at === 0 || rows.some(row => codesOf(field)[row] !== codesOf(field)[rows[0]]));
   const shared = all.filter(field => !fields.includes(field) && valueAt(field, rows[0]) !== "");
-  const line = (tag, cells) => element("tr", {}, ...cells.map(cell => element(tag, {}, cell)));
+  const line = (tag, cells) => element("tr", {}, ...cells.map(cell => element(tag, wrapping(cell), cell)));
   const turn = (label, to) => element("button", {id: label, disabled: to < 1 || to > pages, onclick: () => go({open: key, page: to})}, label);
   return [
-    element("p", {className: "shared"}, `All have: ${shared.map(field => `${field.name}=${valueAt(field, rows[0])}`).join(" ") || "nothing alike"}`),
+    element("p", {className: "shared"}, `All have: ${shared.map(field => `${field.name}=${valueAt(field, rows[0])}`).join(family.hasPhrases ? "; " : " ") || "nothing alike"}`),
     ...(pages > 1 ? [turn("Previous", page - 1), turn("Next", page + 1), `${start + 1} to ${start + shown.length} of ${rows.length}`] : []),
     element("div", {className: "scroll"}, element("table", {},
         line("th", [...fields.map(field => field.name), "size", "kernel"]),
@@ -250,7 +253,7 @@ function grid(view, device, everything, filtered) {
   };
   const table = element("table", {className: "grid"},
       element("tr", {}, element("th", {className: "corner"}, `${down.name} \u2193  ${across.name} \u2192`),
-              ...across.codes.map(code => element("th", {scope: "col"}, across.label(code)))),
+              ...across.codes.map(code => element("th", {scope: "col", ...wrapping(across.label(code))}, across.label(code)))),
       ...[...cells].map(([code, line]) => element("tr", {}, element("th", {scope: "row"}, down.label(code)),
           ...[...line].map(([other, held]) => cell(code, other, held)))));
   const cut = down.cut || across.cut ? ` Only the first ${MAX_GRID_VALUES} values of a column are shown; filter to see another.` : "";
