@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterable, Mapping
-from types import MappingProxyType
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from artifact_loader.cli.output import add_manifest_option, note, report
@@ -33,33 +32,17 @@ def add_publish_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def publish_and_report(
-    drafts: Iterable[Draft], args: argparse.Namespace, blob_store: str = ""
-) -> int:
-    from artifact_loader.publish.publisher import publish
-
-    drivers: dict[str, _Drivers] = {}
-
-    def noted(draft: Draft) -> Draft:
-        drivers[draft.contents.name] = _drivers_needed(draft.contents.rows)
-        return draft
-
-    results = publish(
-        map(noted, drafts), args.store, args.manifest, args.effort, blob_store=blob_store
-    )
-    return report_published(results, args, blob_store, drivers)
-
-
 def report_published(
     results: list[Published],
     args: argparse.Namespace,
     blob_store: str = "",
-    drivers: Mapping[str, _Drivers] = MappingProxyType({}),
+    built: Iterable[Draft] = (),
 ) -> int:
     store = without_secrets(locate(args.store))
     listed = set(map(without_secrets, read_manifest(args.manifest).stores))
     for needed in sorted({store, without_secrets(blob_store) or store} - listed):
         note(f"{args.manifest} does not list {needed}; one of its stores must serve these files")
+    drivers = {draft.contents.name: _drivers_needed(draft.contents.rows) for draft in built}
     families = [{**one._asdict(), "drivers": drivers.get(one.family, {})} for one in results]
     text = "\n".join(_describe(one, drivers.get(one.family, {})) for one in results)
     report(args, {"store": store, "families": families}, text)

@@ -133,7 +133,7 @@ def check_bundle(bundle: BundleStore) -> None:
         f"{path}: corrupt: it has another hash than the list of parts gives"
         if found
         else f"{path}: missing, or not readable"
-        for path, sha256 in listed_parts(bundle.location)
+        for path, sha256 in listed_parts(bundle.location).items()
         if (found := file_digest(path)) != sha256
     ]:
         raise IntegrityError("\n  ".join([f"{bundle.location} is not whole:", *problems]))
@@ -178,7 +178,7 @@ def write_bundle(folder: Path, path: str, part_bytes: int | None = None) -> list
         file.write(_hash_next(file, size - _DIGEST_CHARS).encode())
     staged = _split(whole, path, part_bytes) if part_bytes and size > part_bytes else {path: whole}
     check_bundle_path(path)
-    older = {part.path for part in listed_parts(path)}
+    older = set(listed_parts(path))
     for name, source in staged.items():
         check_output(name, "a part of a bundle", {path, *older}.__contains__)
         with source.open("rb") as written:
@@ -222,8 +222,7 @@ def _base_of(store: Store, part: Part) -> set[str]:
 
 def _is_ours(path: str) -> bool:
     """A bundle is known by its seal. A list is also ours once its parts were carried away."""
-    parts = [part.path for part in listed_parts(path)]
-    present = list(filter(os.path.isfile, parts or [path]))
+    present = list(filter(os.path.isfile, listed_parts(path) or [path]))
     tail = b""
     for name in reversed(present):
         if len(tail) < 128:

@@ -17,7 +17,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 from artifact_loader.transports.base import Missing, Readable, Store, StoreFailure, Transient
 from kernel_meta import limits
@@ -35,12 +35,6 @@ _PART_LINE = r"([0-9a-fA-F]{64}) [ *][^/\r\n]*(\.\d{4})"
 _PART_LINE_CHARS = 512
 # A process may often have only 1,024 descriptors.
 _MAX_OPEN_PARTS = 32
-
-
-class BundleFile(NamedTuple):
-    path: str
-    sha256: str = ""
-    """A part's hash, as the list of parts gives it."""
 
 
 class BundleStore(Store):
@@ -99,7 +93,7 @@ class Archive:
 
     def __init__(self, path: str) -> None:
         self._path, self._own_stamp = path, _stamp(path)
-        self._paths = [part.path for part in listed_parts(path)] or [path]
+        self._paths = list(listed_parts(path)) or [path]
         self._descriptors: list[int] = []
         for part in self._paths if len(self._paths) <= _MAX_OPEN_PARTS else ():
             self._descriptors.append(os.open(part, os.O_RDONLY | os.O_NONBLOCK))
@@ -184,20 +178,18 @@ def is_bundle(path: str) -> bool:
     return False
 
 
-def listed_parts(path: str) -> list[BundleFile]:
-    """Empty unless `path` is a list of parts. They are found beside it, under its present name."""
-    if not os.path.isfile(path):
-        return []
-    try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            first = file.readline(_PART_LINE_CHARS)
-            if not re.match(_PART_LINE, first):
-                return []
-            lines = (first + file.read(limits.BUNDLE_PARTS * _PART_LINE_CHARS)).split("\n")
-    except OSError:
-        return []
+def listed_parts(path: str) -> dict[str, str]:
+    """If `path` is a list of parts, maps each one's path to its hash.
+
+    The parts are found beside the list, under its present name.
+    """
+    lines = []
+    if os.path.isfile(path):
+        with suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
+            if re.match(_PART_LINE, first := file.readline(_PART_LINE_CHARS)):
+                lines = (first + file.read(limits.BUNDLE_PARTS * _PART_LINE_CHARS)).split("\n")
     matches = (re.fullmatch(_PART_LINE, line.strip()) for line in lines)
-    return [BundleFile(path + match[2], match[1].lower()) for match in matches if match]
+    return {path + match[2]: match[1].lower() for match in matches if match}
 
 
 def _stamp(file: str | int) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ import http.client
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import SplitResult, quote, unquote_to_bytes
@@ -47,7 +47,7 @@ class HttpStore(Store):
     def open(self, name: str) -> Iterator[Readable]:
         with self._client.send("GET", f"{self.location.rstrip('/')}/{quote(name)}") as response:
             check_status(response)
-            yield self._client.body(response)
+            yield Body(self._client, response)
 
 
 connect = HttpStore
@@ -59,7 +59,7 @@ class HttpClient:
         if parts.query or parts.fragment:
             raise InputError(f"{base}: a store's URL can have no query")
         self._was_tried = False
-        self._timeout_seconds = settings.timeout_seconds
+        self.timeout_seconds = settings.timeout_seconds
         self._session = session = _Session()
         session.headers.update({"Accept-Encoding": "identity", "User-Agent": "artifact-loader"})
         session.max_redirects = 10
@@ -67,15 +67,13 @@ class HttpClient:
         for prefix in ("http://", "https://"):
             session.mount(prefix, _Adapter())
         self.credentials = session.auth = _credentials(parts, base, settings)
-        verify = session.merge_environment_settings(base, {}, True, settings.ca_file, None)[
-            "verify"
-        ]
-        self._options: Any = {"stream": True, "verify": verify, "proxies": {}}
+        found = session.merge_environment_settings(base, {}, True, settings.ca_file, None)
+        self._options: Any = {"stream": True, "verify": found["verify"], "proxies": {}}
 
     def send(self, method: str, url: str, follow: bool = True, **parts: Any) -> requests.Response:
         """Returns once the head has arrived. `parts` are as `requests.Request` takes them."""
         # A store that has never answered may be dead, and the next mirror should not wait long.
-        limit = self._timeout_seconds
+        limit = self.timeout_seconds
         wait = limit if self._was_tried else min(_FIRST_ANSWER_SECONDS, limit)
         timeout = min(CONNECT_SECONDS, limit), wait
         handled = sys.exception()
@@ -89,10 +87,7 @@ class HttpClient:
         finally:
             self._was_tried = True
 
-    def body(self, response: requests.Response) -> Readable:
-        return _Body(response, self._timeout_seconds, self._rest_of)
-
-    def _rest_of(self, response: requests.Response, offset: int) -> requests.Response | None:
+    def rest_of(self, response: requests.Response, offset: int) -> requests.Response | None:
         """Asks for the same object from `offset` on, if the server has ranges."""
         if "Content-Encoding" in response.headers:
             return None
@@ -101,8 +96,7 @@ class HttpClient:
         if "ETag" in response.headers:
             request.headers["If-Range"] = response.headers["ETag"]
         with suppress(*_ERRORS):
-            timeout = self._timeout_seconds
-            rest = self._session.send(request, timeout=timeout, **self._options)
+            rest = self._session.send(request, timeout=self.timeout_seconds, **self._options)
             if rest.headers.get("Content-Range", "").startswith(f"bytes {offset}-"):
                 return rest
             rest.close()
@@ -149,19 +143,13 @@ def _proxies_for(url: str) -> dict[str, str]:
     return {"all": proxy}
 
 
-class _Body:
+class Body:
     """A large body that is cut is resumed from where it was, for as long as it makes progress."""
 
-    def __init__(
-        self,
-        response: requests.Response,
-        timeout_seconds: float,
-        rest_of: Callable[[requests.Response, int], requests.Response | None],
-    ) -> None:
-        self._response = response
-        self._rest_of = rest_of
+    def __init__(self, client: HttpClient, response: requests.Response) -> None:
+        self._client, self._response = client, response
         self._offset = self._resumed_at = 0
-        self._pace = Pace(timeout_seconds)
+        self._pace = Pace(client.timeout_seconds)
 
     def read(self, size: int) -> bytes:
         try:
@@ -177,7 +165,7 @@ class _Body:
                 data: bytes = self._response.raw.read1(size, decode_content=True)
             except urllib3.exceptions.ProtocolError:
                 made_progress = self._offset - self._resumed_at >= _WORTH_RESUMING_BYTES
-                rest = self._rest_of(self._response, self._offset) if made_progress else None
+                rest = self._client.rest_of(self._response, self._offset) if made_progress else None
                 if rest is None:
                     raise
                 self._response, self._resumed_at = rest, self._offset

@@ -32,6 +32,7 @@ from artifact_loader.transports.base import (
 from artifact_loader.transports.docker_login import DOCKER_HUB, Login, saved_login
 from artifact_loader.transports.http_client import (
     Bearer,
+    Body,
     HttpClient,
     basic,
     check_status,
@@ -74,7 +75,7 @@ class OciStore(Store):
     def open(self, name: str) -> Iterator[Readable]:
         digest = _block_digest(name) or self._manifest(name)["layers"][0]["digest"]
         with self._send("GET", f"blobs/{digest}") as response:
-            yield self._client.body(response)
+            yield Body(self._client, response)
 
     def names(self, folder: str) -> list[str]:
         prefix, page = _tag(f"{folder}/"), "tags/list"
@@ -222,7 +223,7 @@ class OciStore(Store):
         return Bearer(str(answer.get("token") or answer.get("access_token") or ""))
 
     def _json(self, response: requests.Response) -> dict[str, Any]:
-        body, data = self._client.body(response), bytearray()
+        body, data = Body(self._client, response), bytearray()
         while len(data) < limits.REGISTRY_JSON_BYTES and (chunk := body.read(1 << 16)):
             data += chunk
         try:
