@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 # A warm start meets only URLs of this form, and so need not import the parser.
 _NOTHING_TO_HIDE = r"[\w+]+://[\w.-]+(:\d+)?(/[^@?#]*)?"
-_LOGIN_WITHOUT_SCHEME = r"((https?|oci|oci\+http):?/+[^/]*|[^/:@]+:[^/]*)@"
+_LOGIN_WITHOUT_SCHEME = r"((https?|oci|oci\+http):?/+[^/]*|(//|[\w+]+:/)?[^/:@]+:[^/]*)@"
+_SURELY_A_HOST = r"(localhost|[\w.-]+\.[a-zA-Z]{2,}|[\w.-]+:\d+|\d+(\.\d+){3}|\[.*\](:\d+)?)[/?]"
 
 
 def is_url(location: str) -> bool:
@@ -92,7 +93,7 @@ def _is_login_cut_short(parts: SplitResult) -> bool:
     if not at or re.fullmatch(r"localhost|[\d.]{7,}|.*:.*", host):
         return False
     has_login_or_port = bool(re.search("[:@]", parts.netloc))
-    host_follows = bool(re.match(r"(localhost|[\w.-]+\.[a-zA-Z]{2,}|[\w.-]+:\d+)[/?]", after))
+    host_follows = bool(re.match(_SURELY_A_HOST, after))
     if "." in host:
         return has_login_or_port and host_follows
     return has_login_or_port or host_follows
