@@ -26,7 +26,7 @@ from artifact_loader.manifest import (
     read_manifests,
     secret_stores,
 )
-from artifact_loader.store.layout import ROOT
+from artifact_loader.store.layout import ROOT, table_name
 from artifact_loader.transports.folder import FolderStore
 from kernel_meta.errors import ArtifactError, InputError
 from kernel_meta.userfiles import read_text
@@ -78,7 +78,8 @@ class Copy:
     def _is_replaceable(self, path: str) -> bool:
         """Either we wrote it, or the new copy has all that it says apart from the hashes.
 
-        One that names a store which lies here is at home, and so is taken for an original.
+        One that names a store which lies here is at home, and so is taken for an original,
+        unless it heads another folder that holds its tables.
         """
         with suppress(ArtifactError):
             text = read_text(path)
@@ -88,11 +89,18 @@ class Copy:
                 or self._store.has(self._record(text))
                 or all(
                     any(_lines(old) <= _lines(new) for new in self._manifests)
-                    and not any(map(os.path.exists, old.stores))
+                    and (self._heads_an_export(old) or not any(map(os.path.exists, old.stores)))
                     for old in parse_manifests(text, path)
                 )
             )
         return False
+
+    def _heads_an_export(self, old: Manifest) -> bool:
+        return (
+            self._path == self._store.path(EXPORTED_NAME)
+            and os.path.realpath(self._store.location) not in map(os.path.realpath, old.stores)
+            and any(self._store.has(table_name(pin)) for pin in old.pins.values())
+        )
 
     def _record(self, text: str) -> str:
         return record_name(self._store, self._path, text)

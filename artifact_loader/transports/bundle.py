@@ -19,7 +19,14 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import accumulate
 from typing import Any
 
-from artifact_loader.transports.base import Missing, Readable, Store, StoreFailure, Transient
+from artifact_loader.transports.base import (
+    Listed,
+    Missing,
+    Readable,
+    Store,
+    StoreFailure,
+    Transient,
+)
 from kernel_meta import limits
 from kernel_meta.caching import cached_property
 from kernel_meta.errors import FormatError, IntegrityError
@@ -69,6 +76,10 @@ class BundleStore(Store):
     def names(self, folder: str) -> list[str]:
         found = {name for archive in self._readable() for name in archive.members}
         return sorted(name for name in found if name.startswith(f"{folder}/"))
+
+    def listing(self, folder: str) -> list[Listed]:
+        members = self.archive().members.items()
+        return [Listed(n, one.file_size, None) for n, one in members if n.startswith(f"{folder}/")]
 
     def _holder(self, name: str) -> Archive:
         for archive in self._readable():

@@ -185,3 +185,40 @@ def test_a_log_is_not_added_to_another_file(manifest):
     with pytest.raises(InputError, match="is not a usage log"):
         record_use(str(manifest), "fmha", "a" * 64)
     assert snapshot(".") == before
+
+
+@pytest.mark.parametrize("order", ["123", "321", "231"])
+def test_the_newest_manifest_is_saved_in_any_order_of_deltas(manifest, sync, air_gap, order):
+    publish(release((64, 128, 256, 512)), "store", "newest.toml")
+    sync("export", "-m", manifest, "1")
+    sync("export", "-m", "newer.toml", "2", "--since=1")
+    sync("export", "-m", "newest.toml", "3", "--since=2")
+    air_gap()
+    sync("import", *order, "--save-manifest=far.toml")
+    assert Path("far.toml").read_text() == Path("newest.toml").read_text()
+
+
+def test_a_delta_says_when_its_folder_lacks_the_base(manifest, sync):
+    delta = ["export", "-m", "newer.toml", "--since", manifest]
+    assert "blobs of its base" in sync(*delta, "alone/").err
+    sync("export", "-m", manifest, "whole/")
+    assert "blobs of its base" not in sync(*delta, "whole/").err
+
+
+def test_a_folder_with_no_record_takes_the_next_release(manifest, sync):
+    for name in (manifest, "newer.toml"):
+        text = Path(name).read_text().replace('"store"', f'"{Path.cwd()}/store"')
+        Path(name).write_text(text)
+    sync("export", "-m", manifest, "folder/")
+    shutil.rmtree("folder/v1/written")
+    sync("export", "-m", "newer.toml", "folder/")
+    assert Path("folder/manifest.toml").read_text() == text
+    shutil.copy(manifest, "store/manifest.toml")
+    assert "exists and is not" in sync("export", "-m", "newer.toml", "store/", code=1).err
+
+
+def test_a_bundle_lists_its_releases(manifest, sync):
+    sync("export", "-m", manifest, "-m", "newer.toml", "--family=fmha", "both.zip")
+    assert "2 releases" in sync("status", "--store=both.zip").out
+    told = sync("export", "-m", manifest, "both.zip", "--format=folder", code=1).err
+    assert "is a file" in told

@@ -16,19 +16,13 @@ from artifact_loader.settings import Settings, read_settings
 from artifact_loader.sync.bundles import read_export
 from artifact_loader.sync.exporting import Exporter
 from artifact_loader.sync.sbom import write_sbom
-from artifact_loader.sync.selection import (
-    Filters,
-    Part,
-    blobs_of,
-    by_device,
-    chosen_before,
-    select,
-)
+from artifact_loader.sync.selection import Filters, Part, blobs_of, by_device, chosen_before, select
 from artifact_loader.sync.sources import Sources
 from artifact_loader.sync.transfer import Transfer
 from artifact_loader.sync.wheels import check_version
 from artifact_loader.transports import is_url
 from artifact_loader.transports.folder import FolderStore
+from kernel_meta.errors import InputError
 from kernel_meta.formatting import format_size
 
 _FORMAT_OF_OPTION = {
@@ -95,6 +89,9 @@ def run(args: argparse.Namespace) -> int:
                 files.append(exporter.wheel(subset, args.output, f"{name}-{device}", args.version))
         elif form == "folder":
             exporter.folder(parts, args.output, args.unpacked)
+            there = Sources([FolderStore(args.output)], settings, reads_cache=False)
+            if lacking := blobs_of(base) - there.held(base):
+                note(f"{args.output} lacks {len(lacking)} blobs of its base; copy it over that one")
         elif form == "cyclonedx":
             write_sbom(parts, args.output)
         else:
@@ -118,6 +115,8 @@ def _format(args: argparse.Namespace) -> str:
     for option, needed in _FORMAT_OF_OPTION.items():
         if getattr(args, option) and form != needed:
             raise UsageError(f"--{option.replace('_', '-')} is for --format {needed}")
+    if form not in ("bundle", "cyclonedx") and os.path.isfile(args.output):
+        raise InputError(f"{args.output} is a file, and --format {form} writes a folder")
     if args.max_size == 0:
         raise UsageError("--max-size must be above zero")
     if args.since and form not in ("bundle", "folder"):

@@ -14,6 +14,7 @@ from artifact_loader.manifest.copies import Copy, by_file_name
 from artifact_loader.settings import read_settings
 from artifact_loader.store.cache import Cache
 from artifact_loader.sync.bundles import import_exports, verify_bundles
+from artifact_loader.sync.selection import blobs_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--save-manifest",
         metavar="FILE",
-        help="write the last one's manifests and signatures here; a folder gets a file for each",
+        help="write the newest one's manifests and signatures here; a folder gets a file for each",
     )
 
 
@@ -29,7 +30,10 @@ def run(args: argparse.Namespace) -> int:
     settings, bundles, lines = read_settings(), [], []
     with showing_progress() as meter:
         exports = verify_bundles(args.bundles, settings, meter)
-        copies = _copies(exports[-1].manifests, args.save_manifest, Cache(settings))
+        # A delta may be named before its base, whose manifests are the older ones.
+        base = blobs_of(part for one in exports for part in one.base)
+        newest = max(reversed(exports), key=lambda one: base.isdisjoint(blobs_of(one.parts)))
+        copies = _copies(newest.manifests, args.save_manifest, Cache(settings))
         moves, cached = import_exports(exports, meter)
     for copy in copies:
         copy.write()
