@@ -14,7 +14,7 @@ from typing import Any
 
 import triton
 from triton.runtime.autotuner import Autotuner, Config, Heuristics
-from triton.runtime.jit import JITFunction, KernelInterface
+from triton.runtime.jit import ConstexprFunction, JITFunction, KernelInterface
 
 from artifact_loader.libraries.catalog import Catalog, Note
 from artifact_loader.runtime.gpus import CUDA, Gpu
@@ -60,7 +60,7 @@ class Server:
 
     def attach(self) -> None:
         tuning, stock_function, stock_tuner = self._tuning, self._run_function, self._run_tuner
-        stock_getitem = KernelInterface.__getitem__
+        stock_getitem, stock_constexpr = KernelInterface.__getitem__, ConstexprFunction.__call__
 
         def run_function(function: JITFunction, *args: Any, **kwargs: Any) -> Any:
             if tuning.state.benchmark is not None and tuning.is_benchmarking(function):
@@ -79,6 +79,13 @@ class Server:
                 return stock_getitem(kernel, grid)
             return with_grid(kernel, grid)
 
+        def call_constexpr(function: ConstexprFunction, *args: Any, **kwargs: Any) -> Any:
+            # Most grids use `triton.cdiv`, which spends its time unwrapping what is not wrapped.
+            for arg in args:
+                if kwargs or type(arg) is not int:
+                    return stock_constexpr(function, *args, **kwargs)
+            return function.fn(*args) if args else stock_constexpr(function, **kwargs)
+
         # A wrapper that another package put there first must go on being called.
         heuristics = Heuristics.run if is_tritons_own(Heuristics.run) else None
         launcher = native.Launcher(self, run_function, run_tuner, heuristics, Config)
@@ -88,7 +95,7 @@ class Server:
         JITFunction.compile = property(lambda _: self.compile, lambda *_: None)
         JITFunction.run, Autotuner.run = run_function, run_tuner
         self._our_run_tuner = run_tuner
-        KernelInterface.__getitem__ = getitem
+        KernelInterface.__getitem__, ConstexprFunction.__call__ = getitem, call_constexpr
 
     def ask(self, method: str, kernel: Any, args: Args, kwargs: Kwargs) -> Any:
         """The runner's way in. torch.compile must not take what follows for the user's code."""

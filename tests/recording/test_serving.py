@@ -244,3 +244,21 @@ def test_a_wrapper_is_called_each_time_unless_its_text_is_known(project):
     always, skipped = (project.serve(WRAPPERS + more, calls) for more in ("", known))
     assert (always.results[1], skipped.results[1]) == (4, 2)
     assert always.launches == skipped.launches
+
+
+def test_torch_compile_traces_through_heuristics_to_the_kernel(project):
+    step = """
+graphs = []
+torch.cuda.is_available = lambda: False
+import torch.utils._triton; torch.utils._triton.has_triton = lambda: True
+def keep(graph, inputs):
+    graphs.append(graph.code)
+    return lambda *inputs: ()
+@torch.compile(backend=keep, fullgraph=True, dynamic=True)
+def call(x, count):
+    top[(triton.cdiv(x.numel(), 64),)](x, None, count, 128, TILE=64)
+top = triton.heuristics({"HAS_BIAS": lambda given: False})(kernels.tuned.fn.fn)
+call(x, 1024)
+result = ["triton_kernel_wrapper_mutation" in code for code in graphs]
+"""
+    assert project.serve(step).results == [[True]]
