@@ -6,6 +6,7 @@ artifact_loader.pth calls `watch` as Python starts. This package stands apart fr
 
 from __future__ import annotations
 
+import os
 import sys
 
 TYPE_CHECKING = False  # Importing `typing` would cost more than all the rest.
@@ -22,9 +23,18 @@ def watch() -> None:
     if _Finder in sys.meta_path:
         return
     sys.meta_path.insert(0, _Finder)
+    # The program may change its folder before it imports a library, or start a child elsewhere.
+    if paths := os.environ.get("ARTIFACT_LOADER_MANIFESTS"):
+        absolute = map(_absolute, map(str.strip, paths.split(",")))
+        os.environ["ARTIFACT_LOADER_MANIFESTS"] = ",".join(absolute)
     for name in LIBRARIES:
         if name in sys.modules:
             _attach(name)
+
+
+def _absolute(path: str) -> str:
+    """What is no plain path is left for the settings to expand or refuse."""
+    return path if not path or path.startswith("~") or "://" in path else os.path.abspath(path)
 
 
 def _attach(name: str) -> None:

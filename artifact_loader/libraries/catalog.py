@@ -19,7 +19,7 @@ from artifact_loader.registry import Registry
 from artifact_loader.settings import Settings
 from artifact_loader.store.verify import sha256_of
 from kernel_meta.caching import cached_property
-from kernel_meta.errors import ArtifactError
+from kernel_meta.errors import ArtifactError, CacheError
 from kernel_meta.model import Json
 
 
@@ -30,6 +30,10 @@ class Note(NamedTuple):
     facts: Json
     binary: bytes = b""
     """It is empty if the process did not build the kernel."""
+
+    @property
+    def text(self) -> str:
+        return json.dumps([self.library, self.facts])
 
 
 class Recording(NamedTuple):
@@ -50,9 +54,14 @@ class Recording(NamedTuple):
 
     def write(self, note: Note) -> None:
         """It writes at once, since a worker may end without running its exit handlers."""
-        data = json.dumps([note.library, note.facts]).encode() + b"\n" + note.binary
-        with replacing(os.path.join(self.folder, f"{sha256_of(data)}.note"), durable=False) as file:
-            file.write(data)
+        data = note.text.encode() + b"\n" + note.binary
+        try:
+            with replacing(
+                os.path.join(self.folder, f"{sha256_of(data)}.note"), durable=False
+            ) as file:
+                file.write(data)
+        except OSError as error:
+            raise CacheError(f"cannot record a kernel in {self.folder}: {error.strerror}") from None
 
     def notes(self) -> list[Note]:
         parts = (path.read_bytes().partition(b"\n") for path in Path(self.folder).glob("*.note"))
@@ -99,7 +108,7 @@ class Catalog:
         elif self._settings.usage_log:
             from artifact_loader.store.usage import record_miss
 
-            record_miss(self._settings.usage_log, json.dumps([note.library, note.facts]))
+            record_miss(self._settings.usage_log, note.text)
 
     def is_news(self, topic: object) -> bool:
         """It is true the first time for each topic."""

@@ -6,7 +6,8 @@ import json
 import os
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from artifact_loader.libraries import library, recorded
@@ -14,7 +15,8 @@ from artifact_loader.libraries.catalog import Note, Recording
 from artifact_loader.manifest.writer import PinMoved, check_editable
 from artifact_loader.publish.publisher import Published, publish
 from artifact_loader.settings import Settings
-from artifact_loader.store.usage import read_misses
+from artifact_loader.store.destination import open_reachable
+from artifact_loader.store.usage import read_misses, record_miss
 from artifact_loader.transports import locate
 from artifact_loader_startup import LIBRARIES
 from kernel_meta.errors import ArtifactError, InputError
@@ -47,20 +49,43 @@ def record(
 ) -> Recorded:
     """`output` is the descriptor that takes the command's standard output."""
     check_editable(manifest)
-    notes = [_read_miss(text, log) for log in usage_logs for text in read_misses(log)]
+    _check_store(store, settings)
+    warnings: list[str] = []
+    notes = [note for log in usage_logs for note in _read_misses(log, warnings)]
     with tempfile.TemporaryDirectory(prefix="artifact-loader-") as folder:
         recording = Recording(folder, os.path.abspath(manifest), locate(store))
+        for name in () if replace else LIBRARIES:
+            for family in recorded(name, recording.families(settings)):
+                len(family)  # A table that no store has should fail now, and not after the run.
         if command:
             _run(command, recording._replace(manifest="") if replace else recording, output)
             notes += _notes_of(recording, command[0])
+    try:
+        done = _publish(notes, recording, settings, devices, replace, effort, bool(usage_logs))
+        return Recorded(done.published, warnings + done.warnings)
+    except (ArtifactError, OSError) as error:
+        if not command:
+            raise
+        raise ArtifactError(f"{error}\n{_keep(notes)}") from error
 
+
+def _publish(
+    notes: Sequence[Note],
+    recording: Recording,
+    settings: Settings,
+    devices: Sequence[str],
+    replace: bool,
+    effort: str,
+    may_be_empty: bool,
+) -> Recorded:
+    store, manifest = recording.store, recording.manifest
     known = [] if replace else recording.families(settings)
     additions = {
         name: library(name).build(own, recorded(name, known), devices)
         for name in LIBRARIES
         if (own := [note for note in notes if note.library == name]) or recorded(name, known)
     }
-    if not additions and not usage_logs:
+    if not additions and not may_be_empty:
         raise InputError(f"{manifest} pins no recorded kernels; give a command to record")
     warnings = [warning for one in additions.values() for warning in one.warnings]
 
@@ -83,6 +108,24 @@ def record(
             return Recorded(done, warnings)
         except PinMoved:
             continue  # Another recording finished first, and its kernels must stay.
+
+
+def _check_store(location: str, settings: Settings) -> None:
+    """A wrong store should be found before a long run, and not after it."""
+    store = open_reachable(location, settings)
+    if store.is_local:
+        nearest = next(one for one in Path(store.location, "v1").parents if one.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise InputError(f"cannot write to {store.location}: {nearest} is no writable folder")
+
+
+def _keep(notes: Sequence[Note]) -> str:
+    """A run may have taken hours, so what it found outlasts a failure to publish."""
+    descriptor, log = tempfile.mkstemp(prefix="artifact-loader-", suffix=".log")
+    os.close(descriptor)
+    for note in notes:
+        record_miss(log, note.text)
+    return f"The run's kernels and winners are kept: record with --used {log}, and no command"
 
 
 def _run(command: Sequence[str], recording: Recording, output: int | None) -> None:
@@ -114,9 +157,13 @@ def _notes_of(recording: Recording, command: str) -> list[Note]:
     )
 
 
-def _read_miss(text: str, log: str) -> Note:
-    try:
-        name, facts = json.loads(text)
-        return Note(name, dict(facts))
-    except (ValueError, TypeError):
-        raise InputError(f"{log} has a damaged miss: {text[:80]!r}") from None
+def _read_misses(log: str, warnings: list[str]) -> Iterator[Note]:
+    for text in read_misses(log):
+        try:
+            name, facts = json.loads(text)
+        except (ValueError, TypeError):
+            warnings.append(f"{log} has a miss that was cut off, and is skipped: {text[:60]!r}")
+            continue
+        if name not in LIBRARIES:
+            raise InputError(f"{log} has a miss of {name!r}, which is no library that is recorded")
+        yield Note(name, facts)

@@ -90,7 +90,7 @@ class Built:
             if note.binary:
                 self._keep(one, one.assumes, Binary(note.binary, **note.facts["built"]))
         path = [folder for note in notes for folder in note.facts.get("path", ())]
-        self._build(list(new.values()), list(dict.fromkeys(path)))
+        self._build(list(new.values()), list(dict.fromkeys(path)), is_rerun=bool(devices))
         for one in wanted:
             if built := self._binaries.get(_place(one), {}).get(one.assumes):
                 self._add(one, built, fallback=False)
@@ -102,7 +102,7 @@ class Built:
     def group(self, sha256: str) -> str:
         return self._groups.get(sha256, "")
 
-    def _build(self, new: Sequence[Wanted], path: Sequence[str]) -> None:
+    def _build(self, new: Sequence[Wanted], path: Sequence[str], is_rerun: bool) -> None:
         if not new:
             return
         question = Question(sorted({(one.module, one.function) for one in new}), path)
@@ -123,7 +123,10 @@ class Built:
                 has_exact = one.assumes in self._binaries.get(_place(one), ())
                 what = "lacks a build for other sizes" if has_exact else "was not built"
                 self.warnings.append(f"{one.module}.{one.function} {what} on {one.arch}: {why}")
-        if {one.arch for one in new} - {place.arch for place in self._binaries}:
+        built = {one.arch for one in new if one.assumes in self._binaries.get(_place(one), ())}
+        # A chip for which nothing at all came of it is a failure. On a rerun, only holes are left.
+        had = {place.arch for place in self._binaries} if is_rerun else set()
+        if {one.arch for one in new} - built - had:
             raise BuildError("\n".join(self.warnings))
 
     def _keep(self, wanted: Wanted, assumes: str, binary: Binary) -> Row:
@@ -181,8 +184,14 @@ class Built:
                 function = str(row.values["module"]), str(row.values["function"])
                 seen, source = self._installed.sources.get(function), row.values["source"]
                 # Only a run has just seen the function, so a miss of long ago proves nothing.
-                if seen is not None and source in self._ran:
-                    without_gpu.setdefault(source, "" if isinstance(seen, str) else digest(seen))
+                if seen is None or source not in self._ran:
+                    continue
+                if isinstance(seen, str):
+                    without_gpu.setdefault(source, "")
+                    continue
+                without_gpu.setdefault(source, digest(seen.functions))
+                if (config := row.values["config"]) and config not in seen.configs:
+                    without_gpu[f"{source} {config}"] = ""
         compilers = sorted({f"triton {row.values['triton']}" for row in rows})
         return {
             "description": f"The recorded Triton kernels of {package}",
@@ -215,7 +224,7 @@ def _read_note(note: Note) -> Wanted:
     try:
         wanted = Wanted(*(note.facts[name] for name in Wanted._fields))
         wanted = wanted._replace(winner=Winner(*wanted.winner))
-        wanted.columns()
+        _place(wanted), wanted.columns()
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"a miss in the usage log is damaged: {error!r}") from None
     return wanted
@@ -229,8 +238,6 @@ def _read_entry(entry: Entry) -> Wanted:
 
 def _for_devices(wanted: Sequence[Wanted], devices: Sequence[str]) -> Iterator[Wanted]:
     for device in devices:
-        if parse_target(device).is_amd:
-            raise InputError(f"recorded Triton kernels are built for NVIDIA GPUs, not for {device}")
         arch = target_of(parse_target(device).number)
         for one in wanted:
             guess = one.winner._replace(tuned_on=NOT_MEASURED) if one.winner.config else Winner()

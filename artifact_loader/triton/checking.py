@@ -19,7 +19,10 @@ from artifact_loader.triton.workers import run_in_children
 from kernel_meta.model import Json
 
 WITHOUT_GPU = "sources_without_gpu"
-"""This key of `about` maps a source to its digest with no GPU, or to "" if that cannot be had."""
+"""This key of `about` maps a source to its digest with no GPU, or to "" if that cannot be had.
+
+It also has "SOURCE CONFIG" for each winner that the library does not offer with no GPU.
+"""
 
 Function = tuple[str, str]
 """A module, and a name in it."""
@@ -30,10 +33,16 @@ class Question(NamedTuple):
     path: Sequence[str]
 
 
+class Definition(NamedTuple):
+    functions: Sequence[Json]
+    configs: Sequence[str]
+    """These are what its autotuner chooses from."""
+
+
 class Installed(NamedTuple):
     triton: str
-    sources: Mapping[Function, Sequence[Json] | str]
-    """It holds each function's description, or why there is none."""
+    sources: Mapping[Function, Definition | str]
+    """It holds each function's definition, or why there is none."""
     provenance: Mapping[str, Mapping[str, str]]
 
 
@@ -63,7 +72,14 @@ def _compare(
     entries = [entry for entry in entries if entry["triton"] == installed.triton]
     without_gpu = entries[0].family.table.about.get(WITHOUT_GPU, {})
     expected = {without_gpu.get(entry["source"], entry["source"]) for entry in entries}
-    if not isinstance(now, str) and digest(now) in expected:
+    if not isinstance(now, str) and digest(now.functions) in expected:
+        winners = {
+            str(entry["config"])
+            for entry in entries
+            if entry["config"] and f"{entry['source']} {entry['config']}" not in without_gpu
+        }
+        if winners and winners.isdisjoint(now.configs):
+            return Mismatch(family, f"{name} no longer offers its recorded winner ({min(winners)})")
         return None
     if expected == {""}:
         why = now if isinstance(now, str) else "it could not be imported with no GPU"
@@ -72,6 +88,6 @@ def _compare(
         return Mismatch(family, f"{name} is not installed: {now}")
     changed: list[str] = []
     with contextlib.suppress(*finding.UNAVAILABLE):
-        changed = changed_names(finding.read_recipe(entries[0])["functions"], now)
+        changed = changed_names(finding.read_recipe(entries[0])["functions"], now.functions)
     parts = f" ({', '.join(changed)})" if changed else ""
     return Mismatch(family, f"{name} has changed{parts}")

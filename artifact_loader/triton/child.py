@@ -13,7 +13,6 @@ import sys
 import tempfile
 import types
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import triton
@@ -21,11 +20,11 @@ from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.compiler import GPUTarget
 
 from artifact_loader.triton.building import Binary, Job
-from artifact_loader.triton.checking import Installed, Question
+from artifact_loader.triton.checking import Definition, Installed, Question
 from artifact_loader.triton.recipes import Unsupported, digest, launch_text, leaves
 from artifact_loader.triton.requests import make_source, triton_version
 from artifact_loader.triton.sources import Rebuilt, Source
-from artifact_loader.triton.tuning import function_under
+from artifact_loader.triton.tuning import config_text, function_under
 from artifact_loader.triton.workers import summary
 from kernel_meta.arch import Device, parse_target
 from kernel_meta.errors import BuildError
@@ -122,19 +121,23 @@ def describe(question: Question) -> Installed:
     warnings.simplefilter("ignore")
     logging.disable()
     sys.path[:0] = question.path
-    sources = {pair: _functions(*pair) for pair in question.functions}
+    sources = {pair: _definition(*pair) for pair in question.functions}
     packages = {module.partition(".")[0] for module, _ in question.functions}
     return Installed(triton_version(), sources, {name: _provenance(name) for name in packages})
 
 
-def _functions(module: str, name: str) -> Sequence[Any] | str:
+def _definition(module: str, name: str) -> Definition | str:
     if module == "__main__" or "<" in name:
         return "it is defined in a script or inside a function"
     try:
-        found = functools.reduce(getattr, name.split("."), importlib.import_module(module))
+        found: Any = functools.reduce(getattr, name.split("."), importlib.import_module(module))
         if (function := function_under(found)) is None:
             return "it is not a Triton function"
-        return Source(function).functions
+        configs: list[str] = []
+        while found is not function:
+            configs += map(config_text, getattr(found, "configs", ()))
+            found = found.fn
+        return Definition(Source(function).functions, configs)
     except BaseException as error:
         return summary(error)
 

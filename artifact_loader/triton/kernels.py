@@ -68,12 +68,11 @@ class ServedKernel(CompiledKernel):  # type: ignore[misc]
         request: Request,
         src: Any,
         facts: Json,
-        device: int,
         compile_: Callable[[], Any],
     ) -> None:
         """`facts` are the options and the target. `compile_` gives Triton's own build."""
         (self._binary,) = entry.row.kernels
-        self._device, self._compile = device, functools.cache(compile_)
+        self._compile = functools.cache(compile_)
         self.src, self.hash, self.name = src, self._binary.sha256, self._binary.symbol
         self.module = self.function = None
         self.kernel = entry.read()
@@ -98,24 +97,14 @@ class ServedKernel(CompiledKernel):  # type: ignore[misc]
         ones = {word.removesuffix("=1") for word in request.wanted.assumes.split() if "=" in word}
         passed = ones - {word.removesuffix("=1") for word in str(entry["assumes"]).split()}
         maps = iter(facts.tensordesc_meta or ())
-        types = "".join(
+        self._types = "".join(
             _letters(name, src.signature[name], passed, maps) for name in src.fn.arg_names
         )
         self._has_descriptors = "tensordesc" in str(src.signature)
-        self._native = native.Kernel(
-            self.name,
-            types,
-            self._binary.threads,
-            facts.shared,
-            facts.num_ctas,
-            bool(facts.launch_cooperative_grid),
-            bool(facts.launch_pdl),
-            device,
-            self._load,
-            _address_of,
-        )
-        self.native = None if facts.global_scratch_size or self._has_descriptors else self._native
-        """It is set if a launch needs nothing of Python."""
+        self.native: Any = None
+        """It is set, once the kernel is loaded, if a launch needs nothing of Python."""
+        self.watches: list[tuple[object, Any, object]] = []
+        """The runner may go on launching it while these hold."""
         self._run = self._launch
 
     def __del__(self) -> None:
@@ -132,7 +121,22 @@ class ServedKernel(CompiledKernel):  # type: ignore[misc]
         hooks, about = triton.knobs.runtime, (self.name, self.metadata_group, self.hash)
         if hooks.kernel_load_start_hook is not None:
             hooks.kernel_load_start_hook(None, None, *about)
+        facts, self._device = self.metadata, triton.runtime.driver.active.get_current_device()
+        self._native = native.Kernel(
+            self.name,
+            self._types,
+            self._binary.threads,
+            facts.shared,
+            facts.num_ctas,
+            bool(facts.launch_cooperative_grid),
+            bool(facts.launch_pdl),
+            self._device,
+            self._load,
+            _address_of,
+        )
         self._native.load()
+        if not (facts.global_scratch_size or self._has_descriptors):
+            self.native = self._native
         if hooks.kernel_load_end_hook is not None:
             hooks.kernel_load_end_hook(self.module, self.function, *about)
 

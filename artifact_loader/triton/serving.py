@@ -26,6 +26,7 @@ from artifact_loader.triton.requests import Request, read_request
 from artifact_loader.triton.sources import Source
 from artifact_loader.triton.tuning import Absent, Tuning, function_under
 from artifact_loader.triton.wrappers import Watches, is_tritons_own, skippable_while
+from kernel_meta.arch import Device
 from kernel_meta.errors import KernelNotFound
 from kernel_meta.model import Json
 
@@ -118,25 +119,26 @@ class Server:
             self._catalog.warn(f"Triton's {target.backend} back end is left alone")
             return by_triton()
         request, failure = None, None
-        number = triton.runtime.driver.active.get_current_device()
 
         def missed() -> Any:
             if self._tuning.state.is_probing:
                 raise Absent
             if not self._catalog.may_compile:
                 raise self._refusal(src.fn, request, failure)
-            if request and not request.is_in_tritons_key:
-                # Its cache would give the binary of another value of what only we keep track of.
+            # Triton's cache can hold a stale binary, where only we keep track of what has changed.
+            # A recording would keep that for good, so it never takes the chance.
+            if request and (self._catalog.recording or not request.is_in_tritons_key):
                 own_hash = f"{type(src).hash(src)}-{request.key}"
                 src.hash = lambda: own_hash
             return by_triton()
 
         try:
             request = read_request(src, target, options, self._source_of(src.fn))
-            device = Gpu(CUDA, number).describe()
+            # This may be a thread of Triton's, whose current GPU is not the caller's.
+            device = Device(f"sm_{target.arch}", Gpu(CUDA, 0).describe().driver)
             entry = finding.find_kernel(self._catalog, device, request.wanted, request.key)
             facts = {**options, "target": target}
-            kernel = ServedKernel(entry, request, src, facts, number, missed) if entry else None
+            kernel = ServedKernel(entry, request, src, facts, missed) if entry else None
         except (Unsupported, *finding.UNAVAILABLE) as error:
             kernel, failure = None, error
         kernel = kernel or missed()
@@ -175,6 +177,8 @@ class Server:
         # A kernel that is compiled in the background has to be waited for only to record it.
         done = kernel.result() if self._catalog.recording and hasattr(kernel, "result") else kernel
         origin = vars(done).get("_artifact_loader") if done is not None else None
+        if isinstance(done, ServedKernel) and not done.watches:
+            done.watches += _cache_watches(function, done)
         winner = self._tuning.state.winner
         if origin and not (winner in origin.noted or (origin.noted and winner == Winner())):
             self._report(function, done, origin, winner)
@@ -251,6 +255,25 @@ def _forget_if_changed(function: JITFunction) -> None:
         for name in "_artifact_loader", "_artifact_loader_site":
             vars(function).pop(name, None)
         function.device_caches.clear()
+        for holder, name, _ in known.source.watches:
+            if name == "_src" and isinstance(holder, dict):
+                holder["hash"] = None  # Triton's own key of each function is as stale.
+
+
+def _cache_watches(function: JITFunction, kernel: ServedKernel) -> Watches:
+    """A program that empties Triton's caches of a function wants its kernels looked up again."""
+    caches = function.device_caches
+    return [
+        watch
+        for device, own in list(caches.items())
+        for key, cached in list(own[0].items())
+        if cached is kernel
+        for watch in [
+            (function, "device_caches", caches),
+            (caches, device, own),
+            (own[0], key, kernel),
+        ]
+    ]
 
 
 @functools.cache

@@ -18,7 +18,7 @@ import gc
 import linecache
 import pkgutil
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import triton
@@ -74,13 +74,18 @@ class Source:
         if isinstance(value, tuple) and hasattr(kind, "_fields"):
             return {"call": inner(kind), "args": list(map(inner, value))}
         if isinstance(value, type) and issubclass(value, tuple) and hasattr(value, "_fields"):
-            return {"namedtuple": [value.__name__, *value._fields]}
+            _refuse_additions(value, value._fields)
+            defaults = map(inner, getattr(value, "_field_defaults", {}).values())
+            return {"namedtuple": [value.__name__, *value._fields], "defaults": list(defaults)}
         if isinstance(value, enum.Enum):
+            _refuse_additions(kind, kind.__members__, *kind.__members__.values())
             base = next((b.__name__ for b in (int, str) if isinstance(value, b)), "object")
             members = {member.name: inner(member.value) for member in kind}
             return {"enum": [kind.__name__, base, members], "member": value.name}
         if (kind.__module__, kind.__name__) == ("torch", "dtype"):
             return {"import": str(value).replace(".", ":")}
+        if kind.__module__ == "numpy" and getattr(value, "shape", None) == ():
+            return {"call": {"import": f"numpy:{kind.__name__}"}, "args": [inner(value.item())]}
         if name := _import_name(value):
             return {"import": name}
         if (parts := _parts(value)) is not None:
@@ -112,7 +117,7 @@ class Source:
                 (cells[root], "cell_contents") if root in cells else (python.__globals__, root)
             )
             value = _read(holder, name)
-            if value is _ABSENT or (root in assigned and not _is_visible(value)):
+            if value is _ABSENT or (root in assigned and not _is_visible(value, attributes)):
                 continue
             names.update(self._follow(holder, name, root, attributes))
         return place
@@ -124,17 +129,15 @@ class Source:
         value = _read(holder, name)
         if isinstance(value, types.ModuleType) and _import_name(value):
             yield path, self._global(value)
-            for attribute in attributes:
-                if isinstance(value, types.ModuleType):
-                    path, value = f"{path}.{attribute}", getattr(value, attribute, None)
-            # A library may have put a function of its own into Triton's namespace.
-            if isinstance(value, JITCallable | types.FunctionType) and not _import_name(value):
-                yield path, self._global(value)
+            self.is_in_tritons_key &= value in (triton, tl)
+            yield from self._follow_fixed(value, path, attributes)
             return
         if value is _ABSENT:
             return
         if not any(holder is known and name == other for known, other, _ in self.watches):
             self.watches.append((holder, name, value))
+            if type(value) is tl.constexpr:
+                self.watches.append((value, "value", value.value))
         if attributes and isinstance(value, types.ModuleType | type) and not _import_name(value):
             yield from self._follow(value, attributes[0], f"{path}.{attributes[0]}", attributes[1:])
             return
@@ -143,6 +146,24 @@ class Source:
         )
         self.is_in_tritons_key &= is_hashed
         yield path, self._global(value)
+
+    def _follow_fixed(
+        self, value: Any, path: str, attributes: Sequence[str]
+    ) -> Iterator[tuple[str, Any]]:
+        """Even Triton's own names are described, since a library may have rebound them."""
+        name = ""
+        for attribute in attributes:
+            if isinstance(value, types.ModuleType):
+                name, path, value = (
+                    attribute,
+                    f"{path}.{attribute}",
+                    getattr(value, attribute, None),
+                )
+        if name:
+            self.is_in_tritons_key &= isinstance(value, tl.dtype) or (
+                getattr(value, "__name__", "") == name and bool(_import_name(value))
+            )
+            yield path, self._global(value)
 
 
 class Rebuilt:
@@ -172,8 +193,8 @@ class Rebuilt:
                 return pkgutil.resolve_name(name)
             case {"call": kind, "args": args}:
                 return self.value(kind)(*map(self.value, args))
-            case {"namedtuple": [name, *fields]}:
-                return collections.namedtuple(name, fields)
+            case {"namedtuple": [name, *fields], "defaults": defaults}:
+                return collections.namedtuple(name, fields, defaults=map(self.value, defaults))
             case {"enum": [name, base, members], "member": member}:
                 values = tuple((key, self.value(value)) for key, value in members.items())
                 return _enum(name, base, values)[member]
@@ -241,13 +262,23 @@ def _parts(value: Any) -> list[Any] | None:
     return None
 
 
+def _refuse_additions(kind: type, known: Collection[str], *members: object) -> None:
+    """A method or property of a library's own could give any value."""
+    classes = [base for base in kind.__mro__ if base.__module__ not in ("builtins", "enum")]
+    for name in (name for holder in (*classes, *members) for name in vars(holder)):
+        if not name.startswith("_") and name not in known:
+            raise Unsupported(f"it uses {kind.__name__}, whose attribute {name} could be anything")
+
+
 def _is_plain_constexpr(value: Any) -> bool:
     return isinstance(value, tl.constexpr) and not callable(value.value)
 
 
-def _is_visible(value: Any) -> bool:
+def _is_visible(value: Any, attributes: Sequence[str]) -> bool:
     """Whether a kernel could read this global before it assigns a local of the same name."""
-    kinds = tl.constexpr | tl.dtype | JITCallable | types.ModuleType
+    if isinstance(value, types.ModuleType):
+        return bool(attributes) and hasattr(value, attributes[0])
+    kinds = tl.constexpr | tl.dtype | JITCallable
     return (
         isinstance(value, kinds)
         or hasattr(type(value), "_fields")

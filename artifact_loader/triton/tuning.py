@@ -23,6 +23,9 @@ from artifact_loader.triton.sources import Source
 
 Key = tuple[Any, ...]
 
+# An autotuner keeps the call that it is working on in itself, so threads take turns.
+_TUNER_LOCK = threading.RLock()
+
 
 class Absent(Exception):
     """A probe found no recorded kernel."""
@@ -51,14 +54,29 @@ class _Call:
     def allowed(self) -> dict[str, Config]:
         """The configurations by their text, less those that the library rules out for this call."""
         configs = self.tuner.configs
-        if prune := self.tuner.early_config_prune:
+        if type(self.tuner).prune_configs is not Autotuner.prune_configs:
+            with _TUNER_LOCK:
+                self.tuner.nargs = self.positional
+                configs = self.tuner.prune_configs(dict(self.kwargs))
+        elif prune := self.tuner.early_config_prune:  # A model of speed rules nothing out.
             configs = prune(configs, self.positional, **self.kwargs)
-        return {_text(config): config for config in reversed(list(configs))}
+        return {config_text(config): config for config in reversed(list(configs))}
+
+    def named(self, config: Config) -> dict[str, Any]:
+        return {**self.positional, **self.kwargs, **config.all_kwargs()}
+
+    def adopt(self, config: Config) -> Config:
+        """Do what Triton does when it has found a winner, such as zeroing `reset_to_zero`."""
+        self.tuner.cache[self.key] = config
+        self.tuner.pre_hook(self.named(config), reset_only=True)
+        return config
 
     def warm_up(self, config: Config) -> None:
         """Get the configuration's kernel, without launching it."""
-        if config.pre_hook is not None:  # It may set the block shape of a tensor descriptor.
-            config.pre_hook({**self.positional, **self.kwargs, **config.all_kwargs()})
+        named = self.named(config)
+        # The hook may set the block shape of a tensor descriptor, which is part of its type.
+        if config.pre_hook and any(hasattr(value, "block_shape") for value in named.values()):
+            config.pre_hook(named)
         self.tuner.fn.run(*self.args, **{**self.kwargs, "warmup": True}, **config.all_kwargs())
 
 
@@ -70,7 +88,6 @@ class Tuning:
         source_of: Callable[[JITFunction], Source],
     ) -> None:
         self._catalog, self._stock_run, self._source_of = catalog, stock_run, source_of
-        self._timing = threading.RLock()
         self.state = _State()
 
     def choose(
@@ -103,14 +120,14 @@ class Tuning:
             for text in dict.fromkeys(winner.config for winner in winners):
                 if self._is_served(call, allowed[text]):
                     if cached is None:
-                        cached = tuner.cache[call.key] = ours[call.key] = allowed[text]
+                        cached = ours[call.key] = call.adopt(allowed[text])
                     return allowed[text], call.key, cached
 
         is_measured = True
         if cached is not None:
             config, is_measured = cached, ours.get(call.key) is not cached or bool(exact)
         elif exact:
-            config = allowed[exact[0].config]
+            config = call.adopt(allowed[exact[0].config])
         elif not self._catalog.may_compile:
             # Warming up will most likely refuse it, and the usage log needs one to name.
             config = allowed[winners[0].config] if winners else next(reversed(allowed.values()))
@@ -118,10 +135,12 @@ class Tuning:
         else:
             config = self._benchmark(call)
             if recording := self._catalog.recording:
-                agreed = recording.agree(f"{source} {function.__name__} {asked}", _text(config))
+                agreed = recording.agree(
+                    f"{source} {function.__name__} {asked}", config_text(config)
+                )
                 config = allowed.get(agreed, config)
         tuned_on = asked.tuned_on if is_measured else NOT_MEASURED
-        with self._setting(winner=Winner(_text(config), call.tuned_for, tuned_on)):
+        with self._setting(winner=Winner(config_text(config), call.tuned_for, tuned_on)):
             call.warm_up(config)
         tuner.cache[call.key] = config
         return config, call.key, config
@@ -138,8 +157,7 @@ class Tuning:
         return key in tuner.cache
 
     def _benchmark(self, call: _Call) -> Config:
-        # An autotuner keeps the call that it is timing in itself, so threads take turns.
-        with self._timing, self._setting(benchmark=(call.tuner, call.key)):
+        with _TUNER_LOCK, self._setting(benchmark=(call.tuner, call.key)):
             self._stock_run(call.tuner, *call.args, **call.kwargs)
         return call.tuner.cache[call.key]
 
@@ -167,7 +185,7 @@ def function_under(kernel: Any) -> Any:
     return kernel
 
 
-def _text(config: Config) -> str:
+def config_text(config: Config) -> str:
     return _words(config.all_kwargs())
 
 

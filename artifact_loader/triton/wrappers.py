@@ -14,7 +14,7 @@ from typing import Any
 
 from triton.runtime.autotuner import Autotuner
 
-Watches = list[tuple[object, str, object]]
+Watches = list[tuple[object, Any, object]]
 
 # These are digests of functions of fla-core 0.6.2.
 _FLA_LOCK = "f3983b150a38d4ed"

@@ -22,9 +22,8 @@ nb::object interned(const char* text) { return checked(PyUnicode_InternFromStrin
 bool holds(nb::handle watches) {
   for (nb::handle watch : nb::borrow<nb::list>(watches)) {
     PyObject* const* parts = PySequence_Fast_ITEMS(watch.ptr());
-    const nb::object value = PyDict_CheckExact(parts[0])
-                                 ? nb::borrow(lookup(parts[0], parts[1]))
-                                 : nb::getattr(parts[0], parts[1], nb::handle());
+    const nb::object value = PyDict_Check(parts[0]) ? nb::borrow(lookup(parts[0], parts[1]))
+                                                    : nb::getattr(parts[0], parts[1], nb::handle());
     if (value.ptr() == parts[2]) continue;
     if (parts[2] != Py_None || !value || !PyList_CheckExact(value.ptr()) || nb::len(value)) {
       return false;
@@ -170,11 +169,11 @@ class Launcher {
 
     const nb::bytes key = fingerprint.key();
     const nb::object answer = nb::borrow(lookup(site.answers, key));
-    if (!answer) {
+    if (!answer || !holds(PyTuple_GET_ITEM(answer.ptr(), 2))) {
       const nb::object compiled = ask("launch", function, arguments);
       const nb::object native = nb::getattr(compiled, "native", nb::none());
       if (!native.is_none() && nb::cast<Kernel&>(native).device == fingerprint.device) {
-        site.remember(key, nb::make_tuple(compiled, native));
+        site.remember(key, nb::make_tuple(compiled, native, compiled.attr("watches")));
       }
       return compiled;
     }

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -84,6 +85,7 @@ def test_a_command_that_fails_or_launches_nothing_pins_nothing(empty):
 def test_a_warm_triton_cache_is_recorded_but_not_where_it_is_stale(empty):
     binary = "import hashlib; result = hashlib.sha256({}.kernel).hexdigest()"
     steps = binary.format("tuned()"), binary.format("rows()")
+    empty.environment["TRITON_CACHE_DIR"] = str(empty.folder / "warm")
     stock = empty.run(*steps).results
     empty.edit("sizes.py", "constexpr(3)", "constexpr(5)")
     assert empty.run(*steps).results == stock  # This is Triton's own fault.
@@ -115,10 +117,20 @@ def test_misses_in_the_usage_log_are_built_with_no_second_run(project, on_miss):
     assert ("count=8", "TILE=32", measured) in winners(project)
 
 
-def test_a_damaged_miss_is_refused(project):
-    for text in "{", '["triton", {"recipe": 1}]':
-        (project.folder / "usage.log").write_text(f"#miss {text}\n")
-        assert "damaged" in project.record(options=["--used", "usage.log"], status=1).stderr
+def test_a_wrong_miss_is_refused_and_one_that_was_cut_off_is_skipped(project):
+    log = project.folder / "usage.log"
+    project.serve("rows(bias=bias)", ARTIFACT_LOADER_USAGE_LOG=log)
+    miss = next(line for line in log.read_text().splitlines() if line.startswith("#miss"))
+    for old, new, cause in [
+        ('"toy.kernels"', "null", "damaged"),
+        ('["triton"', '["other"', "'other'"),
+        ('"3.6.0"', '"3.5.0"', "needs Triton 3.5.0"),
+    ]:
+        log.write_text(miss.replace(old, new) + "\n")
+        assert cause in project.record(options=["--used", log], status=1).stderr
+    log.write_text(f"{miss}\n{miss[:200]}")
+    assert "cut off" in project.record(options=["--used", log]).stderr
+    assert project.serve("rows(bias=bias)").results == [None]
 
 
 def test_check_names_the_functions_that_changed(project):
@@ -129,6 +141,9 @@ def test_check_names_the_functions_that_changed(project):
     told = project.meta("check", "-m", project.manifest, status=1).stdout
     assert "toy.kernels.rows has changed (sizes.OFFSET in shifted)" in told
     assert "toy.kernels.scalars is not installed" in told and "tuned" not in told
+    project.edit("kernels.py", "(32, 64, 128)", "(32, 128)")
+    told = project.meta("check", "-m", project.manifest, status=1).stdout
+    assert "toy.kernels.tuned no longer offers its recorded winner (TILE=64" in told
     project.record("rows()", "tuned()", options=["--replace"])
     project.meta("check", "-m", project.manifest, "--strict")
 
@@ -144,3 +159,13 @@ def test_the_report_can_be_json(empty):
     words = "record", "--json", "--store", "store", "-m", empty.manifest
     done = empty.meta(*words, "--", sys.executable, "program.py", "tuned()")
     assert [one["family"] for one in json.loads(done.stdout)["families"]] == ["triton.toy"]
+
+
+def test_a_wrong_store_is_found_before_the_run_and_a_late_failure_keeps_the_run(empty):
+    (empty.folder / "store").touch()
+    assert "no writable folder" in empty.record("sys.exit(3)", status=1).stderr
+    (empty.folder / "store").unlink()
+    failed = empty.record("tuned()", "open('store', 'w')", status=1, TMPDIR=empty.folder)
+    (empty.folder / "store").unlink()
+    empty.record(options=re.search(r"--used [^,]*", failed.stderr)[0].split())
+    assert winners(empty) == [("count=1024", "TILE=64", "Stand-in")]

@@ -130,6 +130,7 @@ def test_a_changed_option_or_constant_is_a_miss(project):
         "rows(BLOCK=256)": "constants: BLOCK=256 here, BLOCK=512 recorded",
         "rows(x=x.half())": "dtypes: x=*fp16 here, x=*fp32 recorded",
         "rows(); sizes.OFFSET = tl.constexpr(9); rows()": "sizes.OFFSET in shifted",
+        "sizes.OFFSET.value = 3; rows(); sizes.OFFSET.value = 8; rows()": "sizes.OFFSET in shifted",
         "sizes.OFFSET = tl.constexpr(3); rows(); kernels.rows.debug = True; rows()": "debug=true",
         "kernels.rows.debug = None; rows(); triton.knobs.runtime.debug = True; rows()": "debug",
         "triton.knobs.language.fp32_default = 'ieee'; tuned()": "TRITON_F32_DEFAULT",
@@ -246,19 +247,34 @@ def test_a_wrapper_is_called_each_time_unless_its_text_is_known(project):
     assert always.launches == skipped.launches
 
 
-def test_torch_compile_traces_through_heuristics_to_the_kernel(project):
-    step = """
-graphs = []
-torch.cuda.is_available = lambda: False
-import torch.utils._triton; torch.utils._triton.has_triton = lambda: True
-def keep(graph, inputs):
-    graphs.append(graph.code)
-    return lambda *inputs: ()
-@torch.compile(backend=keep, fullgraph=True, dynamic=True)
-def call(x, count):
-    top[(triton.cdiv(x.numel(), 64),)](x, None, count, 128, TILE=64)
-top = triton.heuristics({"HAS_BIAS": lambda given: False})(kernels.tuned.fn.fn)
-call(x, 1024)
-result = ["triton_kernel_wrapper_mutation" in code for code in graphs]
+def test_a_callee_that_is_swapped_in_a_run_is_recorded_as_each(empty):
+    binary = "import hashlib; result = hashlib.sha256(rows().kernel).hexdigest()"
+    swap = "kernels.shifted = kernels.negated"
+    before, _, after = empty.record(binary, swap, binary).results
+    assert before != after and empty.serve(swap, binary).results[1] == after
+
+
+def test_emptying_tritons_cache_of_a_function_makes_it_look_again(project):
+    change = "triton.knobs.language.default_fp_fusion = False; kernels.rows.device_caches.clear()"
+    assert "enable_fp_fusion=false" in project.serve("rows(), rows()", change, "rows()").results[2]
+
+
+def test_a_tuner_prunes_and_resets_as_it_does_when_it_benchmarks(project):
+    prune = """
+class Picky(triton.runtime.Autotuner):
+    def prune_configs(self, given):
+        return self.configs if given["count"] < 5000 else self.configs[2:]
+kernels.tuned.fn.__class__ = Picky
+kernels.tuned.fn.pre_hook = lambda given, reset_only: kernels.seen.append("reset")
+tuned(), tuned()
+result = kernels.seen
 """
-    assert project.serve(step).results == [[True]]
+    seen, refusal = project.serve(prune, "tuned(8192)").results
+    assert seen == ["reset", ["hook", 64], ["hook", 64]]
+    assert "TILE=128 here" in refusal
+
+
+def test_a_relative_manifest_outlasts_a_change_of_folder(project):
+    program = project.folder / "program.py"
+    program.write_text(f"import os\nos.chdir('toy')\n{program.read_text()}")
+    assert project.serve("rows()", ARTIFACT_LOADER_MANIFESTS="kernels.toml").results == [None]

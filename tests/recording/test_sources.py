@@ -18,7 +18,7 @@ from artifact_loader.triton.sources import Rebuilt, Source
 
 Pair = collections.namedtuple("Pair", "left right")
 Mode = enum.IntEnum("Mode", "FAST EXACT")
-HEAD = "import enum, math, triton, types, triton.language as tl\n"
+HEAD = "import enum, math, numpy, triton, types, typing, triton.language as tl\n"
 _numbers = itertools.count()
 
 leaves = st.one_of(
@@ -71,6 +71,15 @@ def test_a_constant_survives_json(value):
         ("T = {}\n@triton.jit\ndef kernel(x): return x.to(T)", "tl.float16", "tl.bfloat16"),
         ("f = {}\n@triton.jit\ndef kernel(x): return f(x)", "tl.exp", "tl.exp2"),
         ("N = tl.constexpr({})\n@triton.jit\ndef kernel(x):\n N = N + 1", "1", "True"),
+        ("tl.act = tl.{}\n@triton.jit\ndef kernel(x): return tl.act(x)", "exp", "sin"),
+        ("M = tl.{}\n@triton.jit\ndef kernel(x): return M.exp(x)", "math", "extra.cuda.libdevice"),
+        ("N = tl.constexpr(numpy.float{}(1))\n@triton.jit\ndef kernel(x): return N", "32", "64"),
+        (
+            "class P(typing.NamedTuple):\n n: int = {}\n"
+            "@triton.constexpr_function\ndef kernel(): return P().n",
+            "2",
+            "3",
+        ),
         ("N = {}\n@triton.jit\ndef kernel(N: tl.constexpr = N): pass", "1", "2"),
         ("class C:\n N = tl.constexpr({})\n@triton.jit\ndef kernel(x): return C.N", "0.0", "-0.0"),
         (
@@ -106,13 +115,14 @@ def test_each_fact_changes_the_digest_and_is_rebuilt(define, text, one, other):
 
 def test_a_global_that_a_kernel_cannot_see_plays_no_part(define):
     text = "x = y = {}\n@triton.jit\ndef kernel(x):\n y = x\n return y"
-    assert Source(define(text.format("object()"))).digest == Source(define(text.format(1))).digest
+    assert len({Source(define(text.format(one))).digest for one in ("object()", 1, "types")}) == 1
 
 
 @pytest.mark.parametrize(
     "text",
     [
         "C = tl.constexpr(object())\n@triton.jit\ndef kernel(x): return C",
+        "class M(enum.Enum):\n A = 1\n n = property(len)\n@triton.jit\ndef kernel(x): return M.A.n",
         "m = types.ModuleType('m')\n@triton.jit\ndef kernel(x): return getattr(m, 'N')",
         "@triton.constexpr_function\ndef kernel():\n import os\n return os.getpid()",
     ],

@@ -10,6 +10,7 @@ import sys
 
 from artifact_loader.cli.output import UsageError, note, parse_device_word, report
 from artifact_loader.cli.publishing import add_publish_options, report_published
+from kernel_meta.arch import parse_target
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,13 +44,16 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("give a command after --, or --used, or --arch")
     if args.replace and not args.command:
         raise UsageError("--replace needs a command")
+    devices = [parse_device_word(word).arch for word in args.arch]
+    if amd := [device for device in devices if parse_target(device).is_amd]:
+        raise UsageError(f"recorded kernels are built for NVIDIA GPUs, and not for {amd[0]}")
     published, warnings = record(
         args.command,
         args.store,
         args.manifest,
         read_settings(),
         usage_logs=args.used,
-        devices=[parse_device_word(word).arch for word in args.arch],
+        devices=devices,
         replace=args.replace,
         effort=args.effort,
         output=sys.stderr.fileno() if args.json else None,
