@@ -51,9 +51,9 @@ class Library(Protocol):
 
 
 def install(*manifests: str | os.PathLike[str]) -> None:
-    """Serve Triton from these manifests or bundles, as well as from ARTIFACT_LOADER_MANIFESTS.
+    """Serve libraries from these manifests or bundles, beside ARTIFACT_LOADER_MANIFESTS.
 
-    It may be called before or after Triton is imported, and more than once.
+    It may be called before or after a library is imported, and more than once.
     """
     _catalog().add(manifests)
     artifact_loader_startup.watch()
