@@ -97,7 +97,10 @@ class Entry:
         return self.family.read(self.sha256)
 
     def load(self) -> Callable[..., Any]:
-        """Fetch, verify and load onto the current GPU. The result launches on any device."""
+        """Fetch, verify and load onto the current GPU. The result launches on any device.
+
+        A host module with no launch description gives its `tvm_ffi.Module`.
+        """
         if self._loaded is None:
             from artifact_loader import runtime
 
@@ -202,7 +205,7 @@ class Family:
     def resolve(self, /, **request: Any) -> Entry:
         """The one entry for these columns and sizes. `arch` is the device: by default this GPU."""
         if request.get("arch") is None:
-            request["arch"] = _current_device()
+            request["arch"] = self._here(_current_device())
         try:
             return self._cached_resolve(**request)
         except TypeError:  # An unhashable value, which the resolver names.
@@ -227,13 +230,13 @@ class Family:
         entry, request = None, {}  # type: ignore[var-annotated]
         try:
             gpu, request = kernels.request_of(self._dispatcher, self.table, args, kwargs)
-            entry = self._choose(gpu.describe(), request)
+            entry = self._choose(device := self._here(gpu.describe()), request)
             if not entry.is_published:
                 raise KernelNotFound(f"{entry.symbol} was published without its binary")
             launches = explaining.launches_of(self.table, entry.row, gpu, args, kwargs)
         except (KernelNotFound, RequestError, LaunchError) as error:
             return explaining.Explanation(entry, str(error), request, error=error)
-        fitting = map(self.entry, row_numbers(self.resolver.matching(request, gpu.describe())))
+        fitting = map(self.entry, row_numbers(self.resolver.matching(request, device)))
         rivals = [one.row for one in fitting if one is not entry]
         reason = explaining.why_chosen(self.table, entry.row, rivals)
         return explaining.Explanation(entry, reason, request, launches)
@@ -251,7 +254,7 @@ class Family:
 
         if "arch" in request:
             raise RequestError("preload loads onto the current GPU, so it takes no arch")
-        device = runtime.current_device()
+        device = self._here(runtime.current_device())
         entries = self.select(device, **request)
         if not entries:
             from kernel_meta.resolve.misses import not_found
@@ -260,7 +263,9 @@ class Family:
         with ThreadPoolExecutor(_PRELOAD_THREADS) as pool:
             # Loading stays on this thread, because the current GPU is a property of the thread.
             for entry in pool.map(self._fetched, entries):
-                runtime.load_here(entry.load())
+                loaded = entry.load()
+                if not entry.row.host:
+                    runtime.load_here(loaded)
         return entries
 
     def entry(self, number: int) -> Entry:
@@ -286,7 +291,18 @@ class Family:
     def _dispatcher(self) -> Callable[..., Any]:
         from artifact_loader import runtime
 
-        return runtime.dispatcher(self.table, lambda *asked: self._choose(*asked).load(), self._log)
+        def load(device: Device, request: Request) -> Callable[..., Any]:
+            return self._choose(self._here(device), request).load()
+
+        return runtime.dispatcher(self.table, load, self._log)
+
+    def _here(self, device: Device) -> Device:
+        if not self.table.hosts:
+            return device
+
+        from artifact_loader.runtime.modules import on_this_host
+
+        return on_this_host(device, self.table)
 
     def _first_call(self, /, *args: Any, **kwargs: Any) -> Any:
         self.__call__ = self._dispatcher

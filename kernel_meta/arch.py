@@ -66,6 +66,8 @@ class Device(NamedTuple):
     arch: str
     driver: int | None = None
     """This is the driver's CUDA version as it reports it (12080 is 12.8), if known."""
+    host: str | None = None
+    """This describes the machine around it, if known; see `kernel_meta.hosts`."""
 
     @property
     def shared_limit_bytes(self) -> int | None:
@@ -88,7 +90,7 @@ def parse_target(name: object) -> Target:
 def parse_device(name: object) -> Device:
     """Gives the device of this name. A target's name, such as `sm_90a`, stands for its own chip."""
     if isinstance(name, Device):
-        return Device(parse_device(name.arch).arch, name.driver)
+        return name._replace(arch=parse_device(name.arch).arch)
     if isinstance(name, tuple | list):  # As torch.cuda.get_device_capability() gives it.
         name = ".".join(map(str, name))
     target = parse_target(str(name))

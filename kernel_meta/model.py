@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from kernel_meta.columns import Column, Value
 
 Json = Mapping[str, Any]
-ImageKind = Literal["cubin", "fatbin", "ptx", "hsaco"]
+ImageKind = Literal["cubin", "fatbin", "ptx", "hsaco", "host"]
 
 
 class Blob(NamedTuple):
@@ -53,6 +53,8 @@ class Row(NamedTuple):
     """Without a launch description the kernel takes raw parameter bytes."""
     min_driver: int = 0
     """No older driver can load it. It is written as `Device.driver` is."""
+    host: str = ""
+    """A host module needs this of the host; see `kernel_meta.hosts`. It is empty for GPU code."""
 
     @property
     def symbol(self) -> str:

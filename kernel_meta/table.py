@@ -17,14 +17,18 @@ from kernel_meta.arch import parse_target
 from kernel_meta.caching import cached_property
 from kernel_meta.columns import COLUMN_TYPES, Column
 from kernel_meta.errors import FormatError, RequestError
+from kernel_meta.hosts import parse_host
 from kernel_meta.model import Blob, Contents, Json, Kernel, Row
 
 FORMAT_VERSION = 1
+HOST_FORMAT_VERSION = 3
+"""Only a table with host modules has this format, so that other tables keep their pins."""
 MAGIC = b"kernel-table "
 DIGEST_BYTES = 32
 NO_DIGEST = 0xFFFFFFFF
 ABSENT_SIZE = -1
-ROW_FIELDS = ("arch", "guard", "min_driver", "shared_kib")
+HOST_FIELD = "host needs"  # No column can have this name.
+ROW_FIELDS = ("arch", "guard", "min_driver", HOST_FIELD, "shared_kib")
 """Stored like columns, and ahead of them."""
 
 _BLOB_SIZES = range(limits.BLOB_BYTES + 1)
@@ -70,7 +74,7 @@ class Table:
 
     @_decoding
     def __init__(self, data: bytes) -> None:
-        header, self._at = _read_header(data)
+        version, header, self._at = _read_header(data)
         self._data = memoryview(data)
         self.name = str(header["name"])
         self.columns = {spec["name"]: _column(spec) for spec in header["columns"]}
@@ -81,6 +85,8 @@ class Table:
         self._row_count = range(limits.ENTRIES + 1).index(counts["rows"])
         self.fields = {
             name: self._take_field(header["values"][name])
+            if name != HOST_FIELD or version == HOST_FORMAT_VERSION
+            else Field([""], (bytes(self._row_count),))
             for name in (*ROW_FIELDS, *sorted(self.columns))
         }
         self._check_values()
@@ -111,6 +117,11 @@ class Table:
     def targets(self) -> Sequence[str]:
         return self.fields["arch"].values
 
+    @cached_property
+    def hosts(self) -> list[str]:
+        """What each kind of host module needs. Without any, the table runs nothing on the host."""
+        return [needs for needs in self.fields[HOST_FIELD].values if needs]
+
     @property
     def guards(self) -> list[str]:
         """Each distinct guard. They use sizes only: column values were filled in on writing."""
@@ -126,6 +137,7 @@ class Table:
             guard=fields["guard"].at(number),
             launch=self.launch(number),
             min_driver=fields["min_driver"].at(number),
+            host=fields[HOST_FIELD].at(number),
         )
 
     @_decoding
@@ -245,7 +257,7 @@ class Table:
         return Field(list(values), tuple(planes))
 
     def _check_values(self) -> None:
-        kinds = {"arch": str, "guard": str, "min_driver": int, "shared_kib": int}
+        kinds = {"arch": str, "guard": str, "min_driver": int, HOST_FIELD: str, "shared_kib": int}
         for name, column in self.columns.items():
             kinds[name] = {"int": int, "bool": bool}.get(column.type, str)
         for name, kind in kinds.items():
@@ -253,6 +265,8 @@ class Table:
                 raise TypeError(f"{name} holds a value of another type")
         for target in self.targets:
             parse_target(target)
+        for needs in self.hosts:
+            parse_host(needs)
 
 
 class _Rows(Sequence[Row]):
@@ -275,17 +289,17 @@ class _Rows(Sequence[Row]):
         return self._table.row(range(len(self))[at])
 
 
-def _read_header(data: bytes) -> tuple[Any, int]:
+def _read_header(data: bytes) -> tuple[int, Any, int]:
     first_line = re.match(MAGIC + rb"(\d{1,9})\n", data)
     if not first_line:
         raise FormatError("this is not a kernel table")
-    if (version := int(first_line[1])) != FORMAT_VERSION:
+    if (version := int(first_line[1])) not in (FORMAT_VERSION, HOST_FORMAT_VERSION):
         raise FormatError(
-            f"the table is in format {version}, and this release reads format {FORMAT_VERSION}; "
-            "upgrade artifact-loader"
+            f"the table is in format {version}, and this release reads formats {FORMAT_VERSION} "
+            f"and {HOST_FORMAT_VERSION}; upgrade artifact-loader"
         )
     end = data.index(b"\n", first_line.end()) + 1
-    return json.loads(data[first_line.end() : end]), end
+    return version, json.loads(data[first_line.end() : end]), end
 
 
 def _column(spec: Any) -> Column:

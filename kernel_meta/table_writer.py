@@ -13,11 +13,14 @@ from kernel_meta import expression, limits
 from kernel_meta.arch import parse_target
 from kernel_meta.columns import Column, Value, format_values
 from kernel_meta.errors import InputError, RequestError, suggestion
+from kernel_meta.hosts import parse_host
 from kernel_meta.model import Contents, Kernel, Row
 from kernel_meta.names import check_column_name, check_family_name, check_path, parse_digest
 from kernel_meta.table import (
     ABSENT_SIZE,
     FORMAT_VERSION,
+    HOST_FIELD,
+    HOST_FORMAT_VERSION,
     MAGIC,
     NO_DIGEST,
     ROW_FIELDS,
@@ -33,7 +36,7 @@ def encode_table(contents: Contents) -> bytes:
     columns = sorted(contents.columns, key=lambda column: column.name)
     keyed = sorted(_keyed_rows(contents, columns).items())
     rows = [row for _, row in keyed]
-    cells = [(*key[:3], -(-row.shared_bytes // 1024), *key[3:]) for key, row in keyed]
+    cells = [(*key[:4], -(-row.shared_bytes // 1024), *key[4:]) for key, row in keyed]
     kernels = [kernel for row in rows for kernel in row.kernels]
     files = sorted((check_path(path), digest) for path, digest in contents.files.items())
     blobs = _merged_blobs(contents)
@@ -42,11 +45,13 @@ def encode_table(contents: Contents) -> bytes:
     numbers = {digest: number for number, digest in enumerate(digests)} | {"": NO_DIGEST}
     texts = _Texts()
 
+    version = HOST_FORMAT_VERSION if any(row.host for row in rows) else FORMAT_VERSION
     values: dict[str, list[Value]] = {}
     sections: list[bytes] = []
     for at, name in enumerate([*ROW_FIELDS, *(column.name for column in columns)]):
-        values[name], planes = _field([row_cells[at] for row_cells in cells])
-        sections += planes
+        if name != HOST_FIELD or version == HOST_FORMAT_VERSION:
+            values[name], planes = _field([row_cells[at] for row_cells in cells])
+            sections += planes
     sections += [
         _words(texts.add_json(row.launch) for row in rows),
         _offsets(len(row.kernels) for row in rows),
@@ -79,7 +84,7 @@ def encode_table(contents: Contents) -> bytes:
             "texts": len(encoded),
         },
     }
-    head = b"%s%d\n%s\n" % (MAGIC, FORMAT_VERSION, _canonical_json(header).encode())
+    head = b"%s%d\n%s\n" % (MAGIC, version, _canonical_json(header).encode())
     data = b"".join([head, *sections])
     if len(data) > limits.TABLE_BYTES:
         raise InputError(f"the table of {contents.name} is over {limits.TABLE_BYTES} bytes")
@@ -136,7 +141,11 @@ def _keyed_rows(contents: Contents, columns: Sequence[Column]) -> dict[_Key, Row
                 raise RequestError(f"columns {sorted(row.values.keys() ^ names)} do not match")
             values = {column.name: column.coerce(row.values[column.name]) for column in columns}
             guard = row.guard and _guard_over_sizes(row.guard, values, contents.sizes)
-            key = (str(parse_target(row.arch)), guard, row.min_driver, *values.values())
+            modules = [kernel for kernel in row.kernels if kernel.kind == "host"]
+            if (row.host or modules) and not (row.host and len(modules) == len(row.kernels) == 1):
+                raise RequestError("a host module must be its entry's only kernel, and be marked")
+            host = row.host and str(parse_host(row.host))
+            key = (str(parse_target(row.arch)), guard, row.min_driver, host, *values.values())
         except RequestError as error:
             raise InputError(f"{contents.name}, {row.symbol}: {error}") from None
         if key in keyed:

@@ -34,6 +34,7 @@ from kernel_meta.errors import (
     suggestion,
 )
 from kernel_meta.formatting import counted, format_size
+from kernel_meta.hosts import parse_host
 
 if TYPE_CHECKING:
     from artifact_loader.sync.retiring import Release
@@ -43,6 +44,7 @@ def add_filter_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("filters", "Each may be repeated. With none, all is chosen.")
     for flag, metavar, text in (
         ("--arch", "DEVICE", "what a GPU such as sm_90 can run; auto means those of this machine"),
+        ("--host", "HOST", "the host modules that suit a host such as 'x86_64 glibc=2.35'"),
         ("--family", "NAME", "only this family"),
         ("--where", "COLUMN=VALUE", "entries with this value, or one of several split by commas"),
         ("--requirements", "FILE", "the entries that a requirements file asks for"),
@@ -138,7 +140,7 @@ def read_filters(args: argparse.Namespace, families: Collection[str]) -> Filters
         for name, values in parse_assignments([word]).items():
             where.setdefault(name, []).extend(words([values]) or [""])
     devices = _devices([*args.arch, *where.pop("arch", [])])
-    filters = Filters(devices, where)
+    filters = Filters(devices, where, hosts=tuple(str(parse_host(one)) for one in args.host))
     if args.requirements:
         from kernel_meta.analysis.presence import read_requirements
 

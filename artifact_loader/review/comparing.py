@@ -14,6 +14,7 @@ from artifact_loader.registry import Registry
 from artifact_loader.settings import Settings
 from artifact_loader.store.index import Index
 from kernel_meta.analysis.diff import FamilyDiff, compare_tables
+from kernel_meta.analysis.diff.changes import Change
 from kernel_meta.errors import InputError, StoreUnavailable
 
 
@@ -32,8 +33,20 @@ def compare_manifests(old: Manifest, new: Manifest, settings: Settings) -> list[
         diff = compare_tables(name, *(None if f is None else f.pinned for f in (before, after)))
         if after is not None and diff.new_blobs:
             diff = diff._replace(download_bytes=_download_bytes(before, after, diff.new_blobs))
+        if after is not None and after.table.hosts:
+            diff = diff._replace(changes=[*_host_code(registries[0], after), *diff.changes])
         diffs.append(diff)
     return diffs
+
+
+def _host_code(old: Registry, family: Family) -> Iterator[Change]:
+    if family.name in old and old[family.name].table.hosts:
+        return
+    is_first = not any(one.table.hosts for one in old.values())
+    summary = "it gains host modules, which run on the CPU with the rights of the process"
+    summary += "; the manifest had none" * is_first
+    hosts = family.table.hosts
+    yield Change("host_code", summary, hosts, lambda: [{"host": one} for one in hosts], is_first)
 
 
 def entries_without_hash(manifest: Manifest, settings: Settings) -> int:

@@ -58,6 +58,11 @@ class RepeatedMiss(KernelNotFound):
 
 def load_kernel(table: Table, row: Row, read: Read) -> Callable[..., Any]:
     """Load an entry onto the current GPU. The result loads it onto others as calls need them."""
+    if row.host and row.launch is None:
+        from artifact_loader.runtime.modules import load_module
+
+        module: Callable[..., Any] = load_module(row, read)
+        return module
     kind = ROCM if parse_target(row.arch).is_amd else CUDA
     # A machine with only the other maker's GPU is then told so, by architecture.
     gpu = current_gpu((kind, CUDA if kind == ROCM else ROCM))

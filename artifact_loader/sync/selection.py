@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from artifact_loader.store.fetcher import Pinned
 from kernel_meta.arch import Device, parse_target, runs_on
 from kernel_meta.errors import InputError, KernelNotFound, RequestError, suggestion
+from kernel_meta.hosts import unmet_needs
 from kernel_meta.resolve.resolver import Resolver
 from kernel_meta.resolve.rowsets import RowSet, row_numbers
-from kernel_meta.table import Table
+from kernel_meta.table import HOST_FIELD, Table
 
 if TYPE_CHECKING:
     from kernel_meta.analysis.presence import Requirement
@@ -29,7 +30,7 @@ class Part(NamedTuple):
 
 
 class Filters(NamedTuple):
-    """A blob must pass `devices`, `where`, and either of `requirements` and `used`."""
+    """A blob must pass `devices`, `hosts`, `where`, and either of `requirements` and `used`."""
 
     devices: Sequence[Device] = ()
     where: Mapping[str, Sequence[str]] = MappingProxyType({})
@@ -37,6 +38,7 @@ class Filters(NamedTuple):
     requirements: Sequence[Requirement] | None = None
     used: Mapping[str, set[str]] | None = None
     """The hashes that usage logs name, by family."""
+    hosts: Sequence[str] = ()
 
 
 def blobs_of(parts: Iterable[Part]) -> set[str]:
@@ -50,6 +52,7 @@ def select(families: Sequence[Pinned], filters: Filters, strict: bool = True) ->
         return parts
     tables = [family.table for family in families]
     _check_devices(tables, filters.devices)
+    _check_hosts(tables, filters.hosts)
     _check_where(tables, filters.where)
     _check_used(tables, filters.used or {})
     if filters != Filters() and not any(part.blobs for part in parts):
@@ -91,6 +94,11 @@ def chosen_blobs(table: Table, filters: Filters) -> frozenset[str]:
         rows = resolver.fields["arch"].where(lambda target: _runs(target, filters.devices))
     for name, values in filters.where.items():
         rows &= _rows_with(resolver, name, values)
+    if filters.hosts:
+        unsuited = resolver.fields[HOST_FIELD].where(
+            lambda needs: all(unmet_needs(needs, host) for host in filters.hosts)
+        )
+        chosen -= _hashes(table, row_numbers(unsuited))
     if filters.where or filters.devices:
         passing = _hashes(table, row_numbers(rows))
         if not filters.where:
@@ -128,8 +136,8 @@ def _hashes(table: Table, rows: Iterable[int]) -> set[str]:
 
 
 def _with_other_builds(table: Table, used: set[str]) -> set[str]:
-    """Adds each variant's builds from other toolkits, one of which another driver would pick."""
-    if not used or len(table.fields["min_driver"].values) < 2:
+    """Adds each variant's builds from other toolkits, which another driver or host would pick."""
+    if not used or max(len(table.fields[n].values) for n in ("min_driver", HOST_FIELD)) < 2:
         return used
     fields = [table.fields[name].codes() for name in ("arch", "guard", *table.columns)]
     variants = list(zip(*fields, strict=True))
@@ -162,6 +170,13 @@ def _check_devices(tables: Sequence[Table], devices: Sequence[Device]) -> None:
     for device in devices:
         if targets and not any(_runs(target, [device]) for target in targets):
             raise KernelNotFound(f"{device.arch} runs none of the targets {', '.join(targets)}")
+
+
+def _check_hosts(tables: Sequence[Table], hosts: Sequence[str]) -> None:
+    for host in hosts:
+        unmet = [unmet_needs(needs, host) for table in tables for needs in table.hosts]
+        if unmet and all(unmet):
+            raise KernelNotFound(f"{host} runs none of the host modules: one {unmet[0][0]}")
 
 
 def _check_where(tables: Sequence[Table], where: Mapping[str, Sequence[str]]) -> None:

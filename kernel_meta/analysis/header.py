@@ -26,6 +26,8 @@ class Header:
 
     def __init__(self, resolver: Resolver, pin: str, devices: Sequence[Device]) -> None:
         self._table, self._pin = resolver.table, pin
+        if self._table.hosts:
+            raise InputError(f"{self._table.name} has host modules, which only Python can load")
         self._ranks = {device.arch: _ranks(resolver, device) for device in devices}
         self._columns = sorted(self._table.columns.values(), key=lambda column: column.tuning)
         self._values = {column.name: self._numbered(column) for column in self._columns}

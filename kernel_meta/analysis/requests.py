@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from kernel_meta import expression
 from kernel_meta.arch import KNOWN_CHIPS, Device, parse_device, runs_on
+from kernel_meta.hosts import least_host
 from kernel_meta.launch.call import Signature
 from kernel_meta.table import Table
 
@@ -21,6 +22,11 @@ def drivers_for(*tables: Table) -> list[int | None]:
     """One driver for each choice that drivers can make, newest first. None is any new one."""
     versions = {version for table in tables for version in table.fields["min_driver"].values}
     return [None, *sorted(versions, reverse=True)[1:]]
+
+
+def hosts_for(table: Table) -> list[str | None]:
+    """The least host for each kind of host module. None is any host."""
+    return [None, *map(least_host, table.hosts)]
 
 
 def chooses_tuning(table: Table) -> bool:

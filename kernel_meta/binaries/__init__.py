@@ -1,15 +1,16 @@
-"""Reads cubins, fatbins, PTX and AMD code objects, and checks them against what was declared."""
+"""Reads cubins, fatbins, PTX, AMD code objects and host modules, and checks what was declared."""
 
 from __future__ import annotations
 
 import hashlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from kernel_meta.arch import parse_target
-from kernel_meta.binaries import containers, cubin, elf, hsaco
-from kernel_meta.binaries.image import Image
+from kernel_meta.binaries import containers, cubin, elf, host, hsaco
+from kernel_meta.binaries.image import Image, Traits
 from kernel_meta.binaries.ptx import read_ptx
 from kernel_meta.errors import BinaryError, suggestion
 from kernel_meta.model import Kernel
@@ -21,6 +22,7 @@ __all__ = [
     "find_kernel",
     "inspect_kernel",
     "read_images",
+    "read_module",
 ]
 
 _SYMBOLS_SHOWN = 8
@@ -33,6 +35,29 @@ class KernelFacts(NamedTuple):
     """It is written as `Device.driver` is, and is zero for AMD code."""
 
 
+class HostModule(NamedTuple):
+    needs: str
+    """It needs this of a host; see `kernel_meta.hosts`."""
+    functions: list[str]
+    min_driver: int
+    code: list[Image]
+    """This is the GPU code inside it."""
+
+    @property
+    def targets(self) -> list[str]:
+        return sorted({str(image.target) for image in self.code})
+
+    def images(self, arch: str) -> list[Image]:
+        """Shows its functions as kernels. With no GPU code inside it, it serves any `arch`."""
+        kernels = {name: Kernel(name, "", "host") for name in self.functions}
+        traits = dict.fromkeys(kernels, Traits())
+        compilers = {image.target: image.compiler for image in self.code}
+        return [
+            Image(target, kernels, traits, self.min_driver, compiler, host=self.needs)
+            for target, compiler in (compilers or {parse_target(arch): ""}).items()
+        ]
+
+
 def inspect_kernel(data: bytes, symbol: str | None, arch: str, where: str) -> KernelFacts:
     """Reads what the binary says of one kernel. No symbol means its only one."""
     kernel, min_driver = find_kernel(read_images(data, where), symbol, arch, where)
@@ -43,12 +68,35 @@ def read_images(data: bytes, where: str) -> list[Image]:
     if impostor := describe_impostor(data):
         hint = "; run `git lfs pull`" if "LFS" in impostor else ""
         raise BinaryError(f"{where} is {impostor}, not a kernel binary{hint}")
+    with _reading(where):
+        return _read_images(data)
+
+
+def read_module(data: bytes, where: str) -> HostModule:
+    with _reading(where):
+        needs, functions = host.read_library(data)
+        if not functions:
+            raise BinaryError(
+                f"it is not a GPU binary, and exports no function named {host.FUNCTION_PREFIX}NAME"
+            )
+        code = [image for part in host.embedded_code(data) for image in _read_images(part)]
+    runtimes = (version[0] * 1000 for version in needs.versions.get("cudart", ()))
+    min_driver = max([0, *runtimes, *(image.min_driver for image in code)])
+    return HostModule(str(needs), functions, min_driver, code)
+
+
+def _read_images(data: bytes) -> list[Image]:
+    if data.startswith(containers.FATBIN_MAGIC):
+        return [_in_fatbin(_read_image(part)) for part in containers.fatbin_members(data)]
+    if data.startswith((containers.BUNDLE_MAGIC, containers.PACKED_BUNDLE_MAGIC)):
+        return [_read_image(part) for part in containers.bundle_members(data)]
+    return [_read_image(data)]
+
+
+@contextmanager
+def _reading(where: str) -> Iterator[None]:
     try:
-        if data.startswith(containers.FATBIN_MAGIC):
-            return [_in_fatbin(_read_image(part)) for part in containers.fatbin_members(data)]
-        if data.startswith((containers.BUNDLE_MAGIC, containers.PACKED_BUNDLE_MAGIC)):
-            return [_read_image(part) for part in containers.bundle_members(data)]
-        return [_read_image(data)]
+        yield
     except BinaryError as error:
         raise BinaryError(f"cannot use {where}: {error}") from None
     except struct.error:

@@ -6,7 +6,7 @@ pyelftools takes 4 ms a cubin, which is over a minute for one FlashInfer release
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kernel_meta.binaries.image import describe_undefined
@@ -74,19 +74,26 @@ class Elf:
         section = self.sections.get(name)
         return self._read(section) if section else b""
 
-    def symbols(self, name: str, entry_bits: int = 0) -> tuple[dict[int, str], list[str]]:
-        """Gives the functions with these bits of `st_other` by index, and the undefined names."""
+    def symbols(self, name: str, entry_bits: int | None = 0) -> tuple[dict[int, str], list[str]]:
+        """Gives the functions with these bits of `st_other` by index, and the undefined names.
+
+        With None for the bits, it gives every function that is defined.
+        """
         table = self.sections.get(name)
         if table is None or table.type not in _SYMBOL_TABLES or table.size % _SYMBOL.size:
             raise BinaryError("its symbol table is missing or damaged")
         strings = self._read_index(table.link)
         entries, undefined = {}, []
         for index, (at, info, other, section) in enumerate(_SYMBOL.iter_unpack(self._read(table))):
-            if info & 0xF == _STT_FUNC and other & entry_bits:
+            if info & 0xF == _STT_FUNC and (section if entry_bits is None else other & entry_bits):
                 entries[index] = self._string(strings, at)
             elif not section and info >> 4 == _STB_GLOBAL:
                 undefined.append(self._string(strings, at))
         return entries, undefined
+
+    def dynamic_strings(self, offsets: Iterable[int]) -> list[str]:
+        strings = self.read(".dynstr")
+        return [self._string(strings, at) for at in offsets]
 
     def describe_unlinked(self, undefined: list[str]) -> str:
         relocatable = "is relocatable code, as -rdc or -c makes" if self.is_relocatable else ""

@@ -45,6 +45,8 @@ class Image(NamedTuple):
     compiler: str = ""
     unlinked: str = ""
     """This says why no driver can load it, as a phrase to follow the file's name."""
+    host: str = ""
+    """A host module needs this of the host. Its `kernels` are the functions that it exports."""
 
     def is_built_for(self, declared: Target) -> bool:
         built = self.target

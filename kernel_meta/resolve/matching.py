@@ -7,7 +7,7 @@ Among those that fit, each of these in turn keeps only the best:
 2. the most specific architecture;
 3. each tuning column's declared preference;
 4. an entry with a guard, over one without;
-5. among builds of one variant, that from the newest toolkit.
+5. among builds of one variant, that from the newest toolkit, and then for the newest host.
 """
 
 from __future__ import annotations
@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 from kernel_meta.arch import Device, runnable_targets
 from kernel_meta.columns import Column
 from kernel_meta.errors import RequestError, suggestion
+from kernel_meta.hosts import newness, unmet_needs
 from kernel_meta.resolve.rowsets import RowsByValue, RowSet
-from kernel_meta.table import ROW_FIELDS, Table
+from kernel_meta.table import HOST_FIELD, ROW_FIELDS, Table
 
 Request = Mapping[str, Any]
 """A request holds values of columns and sizes, by name."""
@@ -31,6 +32,7 @@ class DeviceRows(NamedTuple):
     by_specificity: list[RowSet]
     arch: RowSet
     driver: RowSet
+    host: RowSet
     shared_memory: RowSet
     usable: RowSet
 
@@ -95,8 +97,10 @@ class Matcher:
             return rows
         rows = self._first_tier(rows & guards.passing or rows, device)
         drivers = self.fields["min_driver"]
-        if len(drivers.field.values) > 1 and not self.varying(rows):
+        if (len(drivers.field.values) > 1 or self.table.hosts) and not self.varying(rows):
             rows = _first_overlap(rows, map(drivers.__getitem__, reversed(drivers.field.values)))
+            hosts = sorted(self.table.hosts, key=newness, reverse=True)
+            rows = _first_overlap(rows, map(self.fields[HOST_FIELD].__getitem__, hosts))
         return rows
 
     def tiers(self, rows: RowSet, device: Device) -> Iterator[RowSet]:
@@ -140,9 +144,10 @@ class Matcher:
             # By way of the rows that fail, since nearly always there are none.
             too_new = self.fields["min_driver"].where(lambda v: version is not None and v > version)
             too_big = self.fields["shared_kib"].where(lambda v: limit and v * 1024 > limit)
-            driver, shared = self.everything ^ too_new, self.everything ^ too_big
-            usable = arch & driver & shared
-            self._devices[device] = DeviceRows(by_specificity, arch, driver, shared, usable)
+            unmet = self.fields[HOST_FIELD].where(lambda needs: unmet_needs(needs, device.host))
+            driver, host, shared = (self.everything ^ rows for rows in (too_new, unmet, too_big))
+            usable = arch & driver & host & shared
+            self._devices[device] = DeviceRows(by_specificity, arch, driver, host, shared, usable)
         return self._devices[device]
 
     def _first_tier(self, rows: RowSet, device: Device) -> RowSet:

@@ -11,9 +11,11 @@ from kernel_meta.arch import Device, driver_version_text
 from kernel_meta.columns import format_value, format_values
 from kernel_meta.errors import AmbiguousRequest, KernelNotFound, suggestion
 from kernel_meta.formatting import one_line
+from kernel_meta.hosts import unmet_needs
 from kernel_meta.model import Row
 from kernel_meta.resolve.matching import Matcher, Request
 from kernel_meta.resolve.rowsets import RowSet, failing_fewest, row_numbers
+from kernel_meta.table import HOST_FIELD
 
 _MAX_NEAREST = 5
 _MAX_VALUES = 8
@@ -21,11 +23,13 @@ _MAX_VALUES = 8
 
 class Mismatch(NamedTuple):
     column: str
-    """A column, or one of `arch`, `guard`, `min_driver` and `shared_kib`."""
+    """A column, or one of `arch`, `guard`, `min_driver`, `host needs` and `shared_kib`."""
     wanted: Any
     found: Any
 
     def __str__(self) -> str:
+        if self.column == HOST_FIELD:
+            return "; ".join(unmet_needs(self.found, self.wanted))
         match self.column:
             case "arch":
                 return f"arch is {self.found}, which {self.wanted} cannot run"
@@ -125,6 +129,7 @@ def _demands(matcher: Matcher, device: Device | None, request: Request) -> list[
         demands += [
             _Demand("arch", device.arch, on_device.arch),
             _Demand("min_driver", device.driver, on_device.driver),
+            _Demand(HOST_FIELD, device.host, on_device.host),
             _Demand(
                 "shared_kib", (device.shared_limit_bytes or 0) // 1024, on_device.shared_memory
             ),

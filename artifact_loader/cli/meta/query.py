@@ -70,8 +70,8 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print_json({**_origin(family), "entries": list(map(_as_json, entries))})
     else:
-        _show_entries(family, entries, len(entries) if args.all else _MAX_SHOWN)
         _show_provenance(_origin(family))
+        _show_entries(family, entries, len(entries) if args.all else _MAX_SHOWN)
     return 0
 
 
@@ -96,7 +96,8 @@ def _show_families(families: Sequence[Family], arch: Device | None, as_json: boo
     for summary in summaries:
         count = counted(summary["entries"], "entry")
         _print("  ".join([f"{summary['family']}: {count}", *summary["targets"]]))
-        _show_provenance(summary)
+        if summary["entries"]:
+            _show_provenance(summary)
         _show_values(summary["columns"])
 
 
@@ -142,6 +143,7 @@ def _origin(family: Family) -> dict[str, Any]:
         "family": family.name,
         "pin": family.pin,
         "provenance": provenance if isinstance(provenance, dict) else {},
+        "host_modules": family.table.hosts,
         "excluded": as_list(family.table.about.get("excluded", [])),
     }
 
@@ -153,6 +155,8 @@ def _show_provenance(origin: Mapping[str, Any]) -> None:
     ]
     if told:
         _print(shortened(f"  from: {'; '.join(told)}", _MAX_PROVENANCE_CHARS))
+    for needs in origin["host_modules"][:_MAX_VALUES]:
+        _print(f"  runs host code, for {needs}")
     if excluded := origin["excluded"]:
         _print(
             shortened(
@@ -220,5 +224,6 @@ def _as_json(entry: Entry) -> dict[str, Any]:
         "values": row.values,
         "guard": row.guard,
         "min_driver": row.min_driver,
+        "host": row.host,
         "kernels": [kernel._asdict() for kernel in row.kernels],
     }

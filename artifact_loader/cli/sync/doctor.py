@@ -25,6 +25,7 @@ from artifact_loader.transports.base import Missing, Store
 from kernel_meta.arch import Device, driver_version_text
 from kernel_meta.errors import ArtifactError, LaunchError
 from kernel_meta.formatting import format_size
+from kernel_meta.hosts import unmet_needs
 from kernel_meta.resolve.resolver import Resolver
 
 
@@ -141,8 +142,15 @@ def _store(store: Store, pins: set[str], settings: Settings) -> str:
 def _family(name: str, manifest: Manifest, sources: Sources, devices: list[Device]) -> str:
     table = sources.families(manifest, [name])[0].table
     words = [f"{len(table)} entries for {', '.join(table.targets) or 'no target'}"]
+    host = None
+    if table.hosts:
+        from artifact_loader.runtime.modules import this_host
+
+        host = this_host(table.hosts)
+        unmet = {why: None for needs in table.hosts for why in unmet_needs(needs, host)}
+        words += [f"runs host code, and this host is {host}", *(f"a module {w}" for w in unmet)]
     for device in dict.fromkeys(devices):
-        rows = Resolver(table).device_rows(device)
+        rows = Resolver(table).device_rows(device._replace(host=host))
         words.append(f"{device.arch} runs {rows.usable.bit_count() or 'none'}")
         if too_new := (rows.arch & ~rows.driver).bit_count():
             words.append(f"{too_new} more need a newer driver")

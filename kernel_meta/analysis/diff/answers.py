@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 from kernel_meta.analysis.diff.changes import MAX_EXAMPLES, Change, fold_by_column, with_counts
@@ -17,6 +18,7 @@ from kernel_meta.analysis.requests import (
     devices_for,
     drivers_for,
     guarded_sizes,
+    hosts_for,
     request_columns,
 )
 from kernel_meta.analysis.subtables import Group, Subtable
@@ -24,6 +26,7 @@ from kernel_meta.arch import Device, driver_version_text
 from kernel_meta.formatting import brief_values, counted
 from kernel_meta.resolve.matching import Request
 from kernel_meta.resolve.rowsets import row_set
+from kernel_meta.table import HOST_FIELD
 
 _MAX_NAMES = 12
 
@@ -130,7 +133,7 @@ class Answers:
             request_columns(old) != request_columns(new)
         ):
             return set(range(len(old))), set()
-        fields = ["guard", "min_driver", "shared_kib"]
+        fields = ["guard", "min_driver", HOST_FIELD, "shared_kib"]
         before, after = pairing.old.keys(fields), pairing.new.keys(fields)
         changed = [
             number
@@ -164,8 +167,8 @@ class Answers:
         )
         for archs in self._devices:
             lost: set[int] = set()  # Older drivers would only repeat them.
-            for driver in self._drivers:
-                device = Device(archs[0], driver)
+            for host, driver in product(hosts_for(self._old.table), self._drivers):
+                device = Device(archs[0], driver, host)
                 for served in self._served(old, device, calls):
                     if served.number in self._before.without_binary or served.number in lost:
                         continue
@@ -177,7 +180,9 @@ class Answers:
                             self._with_tuning(new, served.tuning), device, calls
                         )
                     for found, asked in self._outcomes(served, known[key], device, calls, sizes):
-                        found += [asked._replace(device=Device(arch, driver)) for arch in archs]
+                        found += [
+                            asked._replace(device=device._replace(arch=arch)) for arch in archs
+                        ]
                         lost.update([served.number] * (found is not self.moved))
 
     def _served(self, old: Group, device: Device, calls: Calls) -> Iterator[_Served]:
@@ -236,7 +241,7 @@ class Answers:
             unproved += [Asked(device, served.tuning, old, why=why)] * (found != "none")
         else:
             yield from ((self.unproved, asked) for asked in unproved[:1])
-        others = dict(answer.chosen) if device.driver is None else {}
+        others = dict(answer.chosen) if device == Device(device.arch) else {}
         seen = others.pop(self._pairing.partners.get(old, -1), FALSE)
         while others and not isinstance(
             found := example(t.all_of(t.not_(seen), answer.served)), str
@@ -290,10 +295,11 @@ class Answers:
         return Change(kind, f"{counted(len(asked), 'request')}: {what}", lines, items, breaking)
 
     def _request(self, asked: Asked, names: Sequence[str]) -> dict[str, Any]:
-        fields, (arch, driver) = self._old.table.fields, asked.device
+        fields, (arch, driver, host) = self._old.table.fields, asked.device
         device = {"arch": arch} | (
             {} if driver is None else {"min_driver": driver_version_text(driver)}
         )
+        device |= {} if host is None else {"on_host": host}
         return {**device, **{name: fields[name].at(asked.old_row) for name in names}, **asked.more}
 
     def _instead(self, asked: Asked) -> str:

@@ -22,7 +22,7 @@ from kernel_meta.arch import driver_version_text
 from kernel_meta.columns import Column
 from kernel_meta.formatting import HASH, counted, entry_data, entry_text, fold_values
 from kernel_meta.model import Kernel
-from kernel_meta.table import Table
+from kernel_meta.table import HOST_FIELD, Table
 
 Pair = tuple[int, int]
 _MAX_STEPS = 8
@@ -123,6 +123,7 @@ def fact_changes(pairing: Pairing) -> Iterator[Change]:
         yield from _steps_change(kind, what, new.table, steps, breaking)
     for kind, what, text in (
         ("min_driver", "oldest driver", driver_version_text),
+        (HOST_FIELD, "what it needs of the host", repr),
         ("guard", "guard", repr),
     ):
         if kind == "min_driver" and not pairing.has_binaries:

@@ -14,7 +14,7 @@ from kernel_meta.analysis.requests import without_binary
 from kernel_meta.columns import Column, format_value
 from kernel_meta.errors import RequestError
 from kernel_meta.resolve.rowsets import RowSet, failing_fewest, row_set
-from kernel_meta.table import Table
+from kernel_meta.table import HOST_FIELD, Table
 
 Key = tuple[Any, ...]
 
@@ -69,7 +69,8 @@ class Pairing:
             side: [ids.setdefault(key, len(ids)) for key in side.keys(shared)]
             for side in (self.old, self.new)
         }
-        builds = {side: side.keys(["guard", "min_driver"]) for side in (self.old, self.new)}
+        built_by = ["guard", "min_driver", HOST_FIELD]
+        builds = {side: side.keys(built_by) for side in (self.old, self.new)}
 
         def symbol(side: Side, number: int) -> Hashable:
             return side.kernels[number][0].symbol
@@ -82,6 +83,7 @@ class Pairing:
         self._pair(lambda side, n: (variants[side][n], builds[side][n]))
         self._pair(lambda side, n: (variants[side][n], builds[side][n], is_default(side, n)))
         self._pair(lambda side, n: (variants[side][n], builds[side][n], symbol(side, n)))
+        self._pair(lambda side, n: (variants[side][n], builds[side][n][:2]))
         self._pair(lambda side, n: (variants[side][n], builds[side][n][0]))
         self._pair(lambda side, n: (variants[side][n], symbol(side, n)))
         self._pair(lambda side, n: variants[side][n])

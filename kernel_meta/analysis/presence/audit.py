@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 from kernel_meta.analysis.proof.choices import Prover
 from kernel_meta.analysis.proof.solver import solve
-from kernel_meta.analysis.requests import devices_for, drivers_for, guarded_sizes, request_columns
+from kernel_meta.analysis.requests import (
+    devices_for,
+    drivers_for,
+    guarded_sizes,
+    hosts_for,
+    request_columns,
+)
 from kernel_meta.analysis.subtables import Group, Subtable
 from kernel_meta.arch import Device, parse_device
 from kernel_meta.resolve.rowsets import row_numbers, row_set
@@ -71,10 +78,10 @@ def audit_table(whole: Subtable) -> Audit:
 def _distinct_devices(whole: Subtable) -> list[Device]:
     """Leaves out those that would get the answers of another."""
     found: dict[object, Device] = {}
-    for driver in drivers_for(whole.table):
-        for device in devices_for(whole.table):
-            rows = whole.device_rows(Device(device.arch, driver))
-            found.setdefault((rows.usable, *rows.by_specificity), Device(device.arch, driver))
+    table = whole.table
+    for host, driver, chip in product(hosts_for(table), drivers_for(table), devices_for(table)):
+        rows = whole.device_rows(device := Device(chip.arch, driver, host))
+        found.setdefault((rows.usable, *rows.by_specificity), device)
     return list(found.values())
 
 

@@ -99,7 +99,8 @@ def _explain(outcome: Outcome, verdict: Verdict, box: Box) -> list[str]:
 
 def _entries(outcome: Outcome, verdict: Verdict, cell: dict[str, Any]) -> list[str]:
     resolver, table, arch = outcome.resolver, outcome.resolver.table, cell.pop("arch", None)
-    device = Device(str(arch), outcome.requirement.min_driver) if arch else None
+    required = outcome.requirement
+    device = Device(str(arch), required.min_driver, required.on_host) if arch else None
     if verdict in (Verdict.MISSING, Verdict.NOT_BY_DEFAULT):
         request = cell if verdict is Verdict.MISSING else resolver.with_defaults(cell)
         nearest = misses.nearest(resolver, device, request)

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from kernel_meta import limits
-from kernel_meta.errors import FormatError, InputError
+from kernel_meta.errors import FormatError, InputError, RequestError
+from kernel_meta.hosts import parse_host
 from kernel_meta.userfiles import as_list, parse_record, parse_toml, parse_value, read_text
 
 FORMAT_VERSION = 1
@@ -44,6 +45,7 @@ class Requirement(NamedTuple):
     min_driver: int | None
     path: str
     line: int
+    on_host: str | None = None
 
     @property
     def where(self) -> str:
@@ -67,9 +69,12 @@ def parse_requirement(kind: Kind, block: Any, path: str, line: int) -> Requireme
         _axes(parse_value(dict, one, f"{where}: each exclude"), where) for one in excluded
     ]
     driver = _driver(rest.pop("min_driver"), where) if "min_driver" in rest else None
-    if driver is not None and "arch" not in rest:
-        raise InputError(f"{where}: min_driver needs arch")
-    requirement = Requirement(kind, family, _axes(rest, where), exclusions, driver, path, line)
+    host = _host(rest.pop("on_host"), f"{where}: on_host") if "on_host" in rest else None
+    if (driver, host) != (None, None) and "arch" not in rest:
+        raise InputError(f"{where}: {'on_host' if driver is None else 'min_driver'} needs arch")
+    requirement = Requirement(
+        kind, family, _axes(rest, where), exclusions, driver, path, line, host
+    )
     _check_limits([requirement], where)
     return requirement
 
@@ -131,6 +136,13 @@ def _driver(written: Any, where: str) -> int:
     if not match:
         raise InputError(f'{where}: min_driver is {written!r}; give a CUDA version, such as "12.8"')
     return int(match[1]) * 1000 + int(match[2] or 0) * 10
+
+
+def _host(written: Any, where: str) -> str:
+    try:
+        return str(parse_host(parse_value(str, written, where)))
+    except RequestError as error:
+        raise InputError(f"{where}: {error}") from None
 
 
 def _check_limits(requirements: Sequence[Requirement], where: str) -> None:

@@ -56,7 +56,7 @@ class _View:
 
 class Walk:
     def __init__(self, requirement: Requirement, axes: Sequence[Axis], subject: Subject) -> None:
-        self._axes, self._subject = axes, subject
+        self._axes, self._subject, self._host = axes, subject, requirement.on_host
         self._is_forbid = requirement.kind == "forbid"
         self._no_rows = Verdict.PASSED if self._is_forbid else Verdict.MISSING
         self.trees = Trees(axes)
@@ -111,7 +111,7 @@ class Walk:
             return self._over_columns(0, exclusions, top, top.subtable.everything)
         children = []
         for (arch,), mask in zip(axis.classes, axis.exclusions, strict=True):
-            self._devices = [Device(str(arch), driver)]
+            self._devices = [Device(str(arch), driver, self._host)]
             usable = top.subtable.device_rows(self._devices[0]).usable
             children.append(self._over_columns(1, exclusions & mask, top, usable))
         return self.trees.join(0, tuple(children))

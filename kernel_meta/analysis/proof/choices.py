@@ -19,7 +19,7 @@ from kernel_meta.launch.call import Signature
 from kernel_meta.launch.description import Launch, read_launch
 from kernel_meta.resolve.matching import GuardRows
 from kernel_meta.resolve.rowsets import RowSet, row_numbers
-from kernel_meta.table import ROW_FIELDS, Table
+from kernel_meta.table import HOST_FIELD, ROW_FIELDS, Table
 
 Listed = tuple[tuple[str, Span], ...]
 
@@ -142,7 +142,7 @@ def _rivals(group: Group, device: Device, fits: Mapping[int, Term]) -> dict[int,
     if all(fit is TRUE for fit in fits.values()):
         best = subtable.best(tier, device, GuardRows(tier, 0))
         return {place: FALSE if best == 1 << place else TRUE for place in fits}
-    if subtable.fields["min_driver"].varies_in(tier):
+    if any(subtable.fields[name].varies_in(tier) for name in ("min_driver", HOST_FIELD)):
 
         def beats(one: int, other: int) -> bool:
             pair = 1 << one | 1 << other
