@@ -28,6 +28,10 @@ def pin_call(manifest, guards=("",), call=(), kernel=(), columns=COLUMNS, **laun
     pin(manifest, rows, call=call, sizes=sizes, columns=columns)
 
 
+def passing(**param):
+    return {"kernel": {"params": [param]}}
+
+
 @pytest.mark.parametrize(
     ("family", "listed", "kind", "said"),
     [
@@ -47,6 +51,18 @@ def pin_call(manifest, guards=("",), call=(), kernel=(), columns=COLUMNS, **laun
         ({"checks": ["sm_count > 99"]}, "", "refused", "sm_count=1"),
         ({"kernel": {"grid": [1, "q_len"]}}, "", "refused", "65,535, but q_len=65536"),
         ({"kernel": {"block": ["heads"]}}, "heads = [8, 2048]", "refused", "at most 1024 threads"),
+        ({"kernel": {"block": [1, 1, "heads"]}}, "heads = [8, 65]", "refused", "at most 64"),
+        ({"kernel": {"cluster": ["q_len"]}}, "q_len = 17", "refused", "16 blocks in a cluster"),
+        (passing(pointer="q", offset="512 * heads"), "q_len = 1", "refused", "to lie within q"),
+        (passing(pointer="q", offset="8 % (q_len - 1)"), "heads = 1", "refused", "q_len=1"),
+        (passing(pointer="q", offset="q_len", align=4), "heads = 1", "refused", "multiple of 4"),
+        (passing(tensor_map="q", box=[1, 1, 8], swizzle="heads"), "heads = 48", "refused", "swiz"),
+        (
+            passing(tensor_map="q", box=[1, 8], shape=[2, "q_len"]),
+            "heads = 1",
+            "refused",
+            "a layout that suits",
+        ),
         ({"kernel": {"shared_bytes": "1024 * heads"}}, "", "refused", "heads=228"),
         ({"kernel": {"params": [{"i32": "q_len * 4096"}]}}, "", "refused", "q_len=524288"),
     ],

@@ -55,7 +55,7 @@ class Calls:
         contiguous: bool = False,
     ) -> None:
         self.signature, self.columns, self.listed = signature, columns, listed
-        self._contiguous = contiguous
+        self.contiguous = contiguous
         self.tensors = {one.name: one for one in signature.tensors} if signature else {}
         self._scalars = {one.name: one for one in signature.scalars} if signature else {}
         self._sizes: set[str] = set()
@@ -128,7 +128,7 @@ class Calls:
                     self._links.append(link)
                 elif not signature.columns[name].tuning:
                     self._form.append(link)
-                elif self._contiguous and any(".stride" in n for n in expression.names(tree)):
+                elif self.contiguous and any(".stride" in n for n in expression.names(tree)):
                     self._links.append(link)  # Otherwise a keyword may give it any value.
         for name in self.listed:
             least, most = self._bounds(name, signature)
@@ -237,7 +237,7 @@ class Calls:
         shape, strided = [size.term for size in self.shape(tensor)], tensor.strided
         if axis == len(shape) - 1 and strided != "any":
             return TRUE
-        if self._contiguous or not strided:
+        if self.contiguous or not strided:
             unused = t.any_of(t.equal(shape[axis], TRUE), *(t.equal(size, FALSE) for size in shape))
             return t.when(unused, FALSE, functools.reduce(t.multiply, shape[axis + 1 :], TRUE))
         name = f"{tensor.name}.stride[{axis}]"

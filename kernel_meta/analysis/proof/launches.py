@@ -18,8 +18,22 @@ from kernel_meta.model import Kernel
 _SM_COUNT = t.variable("sm_count", (1, 1024, 1))
 _MAX_GRID = ((1 << 31) - 1, 65535, 65535)
 _MAX_THREADS = 1024
+_MAX_CLUSTER_BLOCKS = 16
 _MAX_BOX = 256
+_MAP_SETTINGS = {"swizzle": (0, 32, 64, 128), "l2_promotion": (0, 64, 128, 256)}
 _VAST = (1 << 31) - 1
+# These hold on every NVIDIA chip since sm_70, by cuda_occupancy.h.
+_BLOCK_REGISTERS, _REGISTER_STEP, _THREAD_STEP = 65536, 8, 128
+MAX_BLOCK_DEPTH = 64
+
+
+def max_threads(kernel: Kernel) -> int:
+    """A block is limited by the bounds that were compiled in, and by the kernel's registers."""
+    limit = kernel.threads or _MAX_THREADS
+    if kernel.kind == "hsaco" or not kernel.registers:
+        return limit
+    registers = kernel.registers + -kernel.registers % _REGISTER_STEP
+    return min(limit, _BLOCK_REGISTERS // registers // _THREAD_STEP * _THREAD_STEP)
 
 
 class EntryLaunch:
@@ -32,22 +46,38 @@ class EntryLaunch:
         self._value = functools.cache(lambda written: self._translate(integer_tree(written)))
 
     def demands(self, kernels: Sequence[Kernel], shared_limit: int | None) -> tuple[Demand, ...]:
+        found = (
+            demand._replace(holds=t.any_of(t.not_(applies), demand.holds))
+            for applies, demand in self._when_demanded(kernels, shared_limit)
+        )
+        return tuple(demand for demand in found if demand.holds is not TRUE)
+
+    def never_met(self, kernels: Sequence[Kernel], shared_limit: int | None) -> Iterator[str]:
+        """Gives what every call that reaches it plainly fails, with no search."""
+        for applies, demand in self._when_demanded(kernels, shared_limit):
+            if demand.holds is FALSE and applies is not FALSE:
+                yield demand.text
+
+    def _when_demanded(
+        self, kernels: Sequence[Kernel], shared_limit: int | None
+    ) -> Iterator[tuple[Term, Demand]]:
+        """Gives each demand with the condition under which a call meets with it."""
         found = []
         for check in self._launch.checks:
             written = check.that if isinstance(check, Check) else check
             found.append(Demand(str(written), self._value(written).holds))
         for workspace in self._launch.workspaces:
             found += self._between(f"the bytes of {workspace.name}", workspace.bytes, 0)
+        yield from ((TRUE, demand) for demand in found)
         for described, kernel in zip(self._launch.kernels, kernels, strict=False):
             when, grid = self._value(described.when), list(map(self._value, described.grid))
             wanted = t.truth(when.term)
             runs = t.all_of(wanted, *(t.truth(size.term) for size in grid))
             defined = t.any_of(t.not_(wanted), t.all_of(*(size.defined for size in grid)))
-            found.append(Demand("a grid that can be worked out", t.all_of(when.defined, defined)))
+            yield TRUE, Demand("a grid that can be worked out", t.all_of(when.defined, defined))
             for demand in self._of_kernel(described, kernel, shared_limit):
                 if demand.holds is not TRUE:
-                    found.append(demand._replace(holds=t.any_of(t.not_(runs), demand.holds)))
-        return tuple(demand for demand in found if demand.holds is not TRUE)
+                    yield runs, demand
 
     def _look_up(self, name: str) -> Value:
         if name in self._columns:
@@ -79,14 +109,19 @@ class EntryLaunch:
         grid = [*described.grid, 1, 1]
         for axis, most in enumerate(_MAX_GRID):
             yield from self._between(f"grid[{axis}]", grid[axis], 0, most)
-        for size, by in zip(grid, described.cluster or kernel.cluster, strict=False):
+        cluster, block = described.cluster or kernel.cluster, described.block or ()
+        for size, by in zip(grid, cluster, strict=False):
             yield from self._between("the cluster", by, 1)
             yield self._multiple(size, by)
-        threads, most = TRUE, kernel.threads or _MAX_THREADS
-        for size in described.block or ():
-            yield from self._between("the block", size, 1)
-            threads = t.multiply(threads, self._value(size).term)
-        yield Demand(f"at most {most} threads in a block", t.at_most(threads, t.constant(most)))
+        for axis, size in enumerate(block):
+            is_limited = axis == 2 and kernel.kind != "hsaco"
+            yield from self._between("the block", size, 1, *[MAX_BLOCK_DEPTH] * is_limited)
+        for what, sizes, most in (
+            ("blocks in a cluster", cluster, _MAX_CLUSTER_BLOCKS),
+            ("threads in a block", block, max_threads(kernel)),
+        ):
+            count = functools.reduce(t.multiply, (self._value(size).term for size in sizes), TRUE)
+            yield Demand(f"at most {most} {what}", t.at_most(count, t.constant(most)))
         room = shared - kernel.static_shared_bytes if shared else t.INT64[1]
         yield from self._between("shared_bytes", described.shared_bytes or 0, 0, room)
         for param in described.params:
@@ -104,12 +139,26 @@ class EntryLaunch:
                 yield Demand(f"{number} to be worked out", self._real(real_tree(number)).defined)
             case TensorMap():
                 yield from self._of_tensor_map(field)
-            case Pointer(name, offset, align):
-                # A workspace has the largest alignment that a pointer may ask for.
-                tensor = self._calls.tensors.get(name)
-                if name != "null" and (offset or (tensor and align > tensor.align)):
-                    address = [offset, align, *self._bytes_of(name)]
-                    yield self._unknown(f"an address that suits the pointer into {name}", address)
+            case Pointer(name) if name != "null":
+                yield from self._of_pointer(field)
+
+    def _of_pointer(self, field: Pointer) -> Iterator[Demand]:
+        name, align, tensor = field.value, field.align, self._calls.tensors.get(field.value)
+        # A workspace has the largest alignment that a pointer may ask for.
+        is_aligned = not tensor or align <= tensor.align
+        if not field.offset and is_aligned:
+            return
+        extent = self._extent(name)
+        if extent is None or not (is_aligned or self._calls.contiguous):
+            address = [field.offset, align, *self._bytes_of(name)]
+            yield self._unknown(f"an address that suits the pointer into {name}", address)
+            return
+        offset, defined = self._value(field.offset)
+        absent = t.not_(self._calls.named(name).term) if tensor else FALSE
+        inside = t.all_of(defined, t.at_most(FALSE, offset), t.at_most(offset, extent))
+        yield Demand(f"the offset ({field.offset}) to lie within {name}", t.any_of(absent, inside))
+        text, holds, *_ = self._multiple(field.offset, align)
+        yield Demand(text, t.any_of(absent, t.equal(extent, FALSE), holds))
 
     def _of_tensor_map(self, field: TensorMap) -> Iterator[Demand]:
         source = field.value
@@ -121,14 +170,48 @@ class EntryLaunch:
         fits = t.any_of(t.equal(span, FALSE), t.at_most(row, span))
         text = f"rows in the box of {source} that are a multiple of 16 bytes, within its swizzle"
         yield Demand(text, t.all_of(t.equal(t.modulo(row, t.constant(16)), FALSE), fits))
+        for key, choices in _MAP_SETTINGS.items():
+            term, defined = self._value(getattr(field, key))
+            is_known = t.any_of(*(t.equal(term, t.constant(choice)) for choice in choices))
+            yield Demand(f"the {key} of {source} to be in {choices}", t.all_of(defined, is_known))
         tensor = self._calls.tensors.get(source)
         # Such a tensor has passed the same tests of its address and strides as an argument.
         is_suited = tensor and tensor.strided is True and tensor.align >= 16
-        if field.shape or not is_suited:
+        if is_suited and not field.shape:
+            return
+        text = f"a layout that suits the tensor map of {source}"
+        if self._calls.contiguous:
+            yield Demand(text, self._layout_suits(field, self._value(itemsize).term))
+        else:
             view = [*(field.shape or ()), 0, *(field.strides or ()), 0, itemsize]
-            yield self._unknown(
-                f"a layout that suits the tensor map of {source}", view + self._bytes_of(source)
-            )
+            yield self._unknown(text, view + self._bytes_of(source))
+
+    def _layout_suits(self, field: TensorMap, itemsize: Term) -> Term:
+        """The strides of a map are multiples of 16 bytes, and a dense one fits in its memory."""
+        extent, sizes = self._extent(field.value), list(map(self._value, field.shape or ()))
+        sizes = sizes or self._calls.shape(self._calls.tensors[field.value])
+        shape, steps = [size.term for size in sizes], list(map(self._value, field.strides or ()))
+        strides = [step.term for step in steps] or [
+            functools.reduce(t.multiply, shape[axis + 1 :], TRUE) for axis in range(len(shape))
+        ]
+        assert extent is not None
+        needs = [one.defined for one in (*sizes, *steps)]
+        for axis, (size, stride) in enumerate(zip(shape, strides, strict=True), 1):
+            in_step = t.equal(t.modulo(t.multiply(stride, itemsize), t.constant(16)), FALSE)
+            in_step = t.equal(stride, TRUE) if axis == len(shape) else in_step
+            needs += [t.at_most(FALSE, size), t.any_of(t.equal(size, TRUE), in_step)]
+        if not steps:  # The span of other strides is a sum of products, which is past the solver.
+            needs.append(t.at_most(functools.reduce(t.multiply, shape, itemsize), extent))
+        return t.any_of(*(t.equal(size, FALSE) for size in (extent, *shape)), t.all_of(*needs))
+
+    def _extent(self, memory: str) -> Term | None:
+        """Gives the bytes that it spans, or None where that depends on unknown strides."""
+        if (tensor := self._calls.tensors.get(memory)) is None:
+            return self._value(self._bytes_of(memory)[0]).term
+        if tensor.strided and not self._calls.contiguous:
+            return None
+        sizes = (size.term for size in self._calls.shape(tensor))
+        return functools.reduce(t.multiply, sizes, self._calls.named(f"{memory}.itemsize").term)
 
     def _bytes_of(self, memory: str) -> list[Written]:
         return [one.bytes for one in self._launch.workspaces if one.name == memory]
