@@ -37,7 +37,7 @@ from kernel_meta.formatting import counted, format_size
 from kernel_meta.hosts import parse_host
 
 if TYPE_CHECKING:
-    from artifact_loader.sync.retiring import Release
+    from artifact_loader.sync.garbage import Release
 
 
 def add_filter_options(parser: argparse.ArgumentParser) -> None:

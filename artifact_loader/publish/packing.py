@@ -10,11 +10,10 @@ from artifact_loader.parallel import REQUESTS_AT_ONCE, map_in_threads
 from artifact_loader.publish.similarity import BLOCK_BYTES, group_similar, sketch
 from artifact_loader.store.blocks import PACK_LEVEL, pack_block, read_members
 from artifact_loader.store.destination import Destination
-from artifact_loader.store.index import BlockRef, Index, wanted_index
+from artifact_loader.store.index import Block, Index, wanted_index
 from artifact_loader.store.layout import INDEXES, block_name
 from artifact_loader.store.objects import Wanted, wanted_table
 from artifact_loader.store.verify import sha256_of
-from kernel_meta import limits
 from kernel_meta.caching import cached_property
 from kernel_meta.errors import FormatError
 from kernel_meta.model import Blob
@@ -32,46 +31,35 @@ class Packer:
         self._level = ZSTD_LEVELS[effort]
         self._group = group
 
-    def reusable_blocks(self, table: Table, likely_pins: list[str]) -> list[BlockRef]:
+    def reusable_blocks(self, table: Table, likely_pins: list[str]) -> list[Block]:
         """Each is read and found intact, so publishing again also mends a damaged store."""
         needed = {blob.sha256 for blob in table.blobs}
-        reused: list[BlockRef] = []
+        reused: list[Block] = []
         seen: set[str] = set()
         for old_table, index in self._releases(table.name, likely_pins):
-            promising = [
-                block
-                for block in index.blocks
-                if block.sha256 not in seen
-                and any(
-                    (blob := old_table.blob_at(n)) and blob.sha256 in needed for n in block.blobs
-                )
-            ]
+            promising = [b for b in index.blocks_with(needed, old_table) if b.sha256 not in seen]
             seen.update(block.sha256 for block in promising)
-            listed = map_in_threads(lambda block: _intact_members(self._store, block), promising)
+            listed = map_in_threads(self._intact_members, promising)
             for block, members in zip(promising, listed, strict=True):
                 useful = [member for member in members if member.sha256 in needed]
                 if useful and _bytes(useful) >= _MIN_USEFUL_SHARE * _bytes(members):
-                    needed.difference_update(member.sha256 for member in useful)
-                    numbers = sorted(table.blob_number(member.sha256) or 0 for member in useful)
-                    reused.append(block._replace(blobs=tuple(numbers)))
+                    reused.append(block._replace(blobs=tuple(member.sha256 for member in useful)))
+                    needed.difference_update(reused[-1].blobs)
             if not needed:
                 break
         return reused
 
-    def write_blocks(
-        self, table: Table, blobs: Iterable[Blob], read: Callable[[str], bytes]
-    ) -> list[BlockRef]:
+    def write_blocks(self, blobs: Iterable[Blob], read: Callable[[str], bytes]) -> list[Block]:
         """`read` gives verified bytes. No block mixes targets or groups."""
 
         def kind(blob: Blob) -> tuple[str, str]:
             return blob.arch, self._group(blob.sha256)
 
-        def write(group: Sequence[Blob]) -> BlockRef:
+        def write(group: Sequence[Blob]) -> Block:
             block = pack_block({blob.sha256: read(blob.sha256) for blob in group}, self._level)
             sha256 = sha256_of(block)
             self._store.write(block_name(sha256), block)
-            numbers = sorted(table.blob_number(blob.sha256) or 0 for blob in group)
-            return BlockRef(sha256, len(block), tuple(numbers))
+            return Block(sha256, len(block), tuple(blob.sha256 for blob in group))
 
         ordered = sorted(blobs, key=lambda blob: (kind(blob), blob.sha256))
         small = [blob for blob in ordered if blob.size < BLOCK_BYTES]
@@ -83,6 +71,10 @@ class Packer:
         # Large blobs go one by one, so that memory does not grow with the number of cores.
         large = [write([blob]) for blob in ordered if blob.size >= BLOCK_BYTES]
         return map_in_threads(write, groups) + large
+
+    def _intact_members(self, block: Block) -> list[Blob]:
+        wanted = Wanted(block_name(block.sha256), block.size, read_members, block.sha256)
+        return self._store.read_if_intact(wanted) or []
 
     def _releases(self, family: str, likely_pins: list[str]) -> Iterator[tuple[Table, Index]]:
         def pins() -> Iterator[str]:
@@ -108,12 +100,6 @@ class Packer:
         for pin, family in zip(pins, map_in_threads(family_of, pins, workers), strict=True):
             by_family.setdefault(family, []).append(pin)
         return by_family
-
-
-def _intact_members(store: Destination, block: BlockRef) -> list[Blob]:
-    size = min(block.size, limits.BLOB_BYTES + limits.SHARED_BLOCK_BYTES)
-    wanted = Wanted(block_name(block.sha256), size, read_members, block.sha256)
-    return store.read_if_intact(wanted) or []
 
 
 def _bytes(blobs: list[Blob]) -> int:

@@ -12,7 +12,7 @@ from artifact_loader.publish.packing import ZSTD_LEVELS, Packer
 from artifact_loader.settings import Settings, read_settings
 from artifact_loader.store.blocks import pack_frame
 from artifact_loader.store.destination import Destination, open_destination
-from artifact_loader.store.index import BlockRef, Index
+from artifact_loader.store.index import Block, index_of
 from artifact_loader.store.layout import block_name, index_name, table_name
 from artifact_loader.store.objects import wanted_table
 from artifact_loader.store.verify import sha256_of, verified
@@ -94,13 +94,13 @@ def _publish_family(
 ) -> tuple[Published, set[str]]:
     """Also returns the names of the objects that the release relies on."""
     table, pin = Table(data), sha256_of(data)
-    reused, written = list[BlockRef](), list[BlockRef]()
+    reused, written = list[Block](), list[Block]()
     if packer:
         reused = packer.reusable_blocks(table, [pin, previous_pin or pin])
-        held = {table.blob_at(number) for block in reused for number in block.blobs}
-        lacking = [blob for blob in table.blobs if blob not in held]
-        written = packer.write_blocks(table, lacking, lambda sha256: _read(draft, table, sha256))
-        store.merge_index(pin, Index(table.name, sorted(reused + written)))
+        held = {blob for block in reused for blob in block.blobs}
+        lacking = [blob for blob in table.blobs if blob.sha256 not in held]
+        written = packer.write_blocks(lacking, lambda sha256: _read(draft, table, sha256))
+        store.merge_index(pin, index_of(reused + written, table))
     if store.read_if_intact(wanted_table(pin)) is None:
         store.write(table_name(pin), pack_frame(data, ZSTD_LEVELS[effort]))
     names = {table_name(pin), *(block_name(block.sha256) for block in reused + written)}

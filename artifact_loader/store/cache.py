@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import BinaryIO
 
 from artifact_loader.files import make_folders, replacing
@@ -74,6 +74,11 @@ class Cache(FolderStore):
             f"cannot write to the cache {self.location}: {error.strerror}; "
             "make room there, or set ARTIFACT_LOADER_CACHE to a writable folder"
         )
+
+    def lock(self, name: str) -> AbstractContextManager[Callable[[], None]]:
+        from artifact_loader.locks import work_lock
+
+        return work_lock(self.path(name), self._patience_seconds)
 
     def write(self, name: str, data: bytes) -> None:
         with self.staging(name) as file:

@@ -57,10 +57,6 @@ class PlainFile(NamedTuple):
     blob: Blob
 
     @property
-    def size(self) -> int:
-        return self.blob.size
-
-    @property
     def wanted(self) -> Wanted[bytes]:
         return wanted_file(self.name, self.blob.sha256, self.blob.size)
 
@@ -91,9 +87,11 @@ class Search:
         if reads_cache:
             self.local = [self.cache, *self.local, *installed_stores()]
         self.remote = [] if settings.offline else [store for store in stores if not store.is_local]
+        self.skips_remote = settings.offline and not all(store.is_local for store in stores)
         self.remote_by_pin: dict[str, list[Store]] = {}
         """A pin that is listed here is asked for at these remote stores alone."""
         self._fills_cache = fills_cache and reads_cache
+        self._tables: dict[str, StoredTable] = {}
         self._indexes: dict[str, dict[str, tuple[object, Index]]] = {}
         self._inventories: dict[str, Inventory] = {}
         self._paths: dict[str, dict[str, list[str]]] = {}

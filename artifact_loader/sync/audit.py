@@ -55,11 +55,12 @@ class Holdings:
         self.check_blocks(self.listed)
         if store.is_local and not self._wanted <= self.blobs:
             self.check_blocks(search.unlisted(store, self._wanted))
-        self._check(self._check_file, search.files(store, parts, self._wanted))
+        files = {file: file.blob.size for file in search.files(store, parts, self._wanted)}
+        run_metered("checking", self._check_file, files, self._meter, not store.is_local)
 
     @property
-    def damaged(self) -> list[Answer]:
-        return [answer for answer in self.answers if isinstance(answer.error, IntegrityError)]
+    def damaged(self) -> set[str]:
+        return {answer.name for answer in self.answers if isinstance(answer.error, IntegrityError)}
 
     def read(self, wanted: Wanted[T]) -> T | None:
         return self._search.read(wanted, [self.store], self.answers)
@@ -67,14 +68,11 @@ class Holdings:
     def check_blocks(self, blocks: Iterable[Block]) -> None:
         """Checks those that claim a chosen blob and were not checked yet."""
         blocks = (block for block in blocks if not self._wanted.isdisjoint(block.blobs))
-        useful = {
-            b[:2]: b for b in (present(blocks, self.store) if self.store.is_local else blocks)
-        }
-        self._check(self._check_block, [useful[key] for key in useful if key not in self._seen])
+        blocks = present(blocks, self.store) if self.store.is_local else blocks
+        useful = {block[:2]: block for block in blocks if block[:2] not in self._seen}
         self._seen.update(useful)
-
-    def _check(self, task: Callable[..., None], items: Sequence[Block | PlainFile]) -> None:
-        run_metered("checking", task, items, self._meter, remote=not self.store.is_local)
+        sizes = {block: block.size for block in useful.values()}
+        run_metered("checking", self._check_block, sizes, self._meter, not self.store.is_local)
 
     def _check_block(self, block: Block, on_bytes: OnBytes) -> None:
         wanted = Wanted(block_name(block.sha256), block.size, self._unpack, block.sha256, on_bytes)
@@ -175,7 +173,7 @@ def _table_flaws(part: Part, holdings: Sequence[Holdings]) -> Iterator[Flaw]:
 def _blob_flaws(
     parts: Sequence[Part], lacking: set[str], holdings: Sequence[Holdings]
 ) -> Iterator[Flaw]:
-    damaged = {answer.name for held in holdings for answer in held.damaged}
+    damaged = {name for held in holdings for name in held.damaged}
     block_of = {
         sha256: block_name(block.sha256)
         for held in holdings

@@ -1,6 +1,7 @@
-"""Removes files from the cache: only those with names of ours, and only by unlinking them.
+"""Removes what no manifest pins from the cache or a store, and lists a store's releases.
 
-So it is safe beside readers, which keep what they have open and fetch again what they miss.
+Only files with names of ours go, and only by unlinking. So it is safe beside readers, which keep
+what they have open and fetch again what they miss.
 """
 
 from __future__ import annotations
@@ -10,24 +11,26 @@ import re
 import shutil
 import stat
 import time
-from collections.abc import Iterable, Iterator, Sequence, Set
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from artifact_loader.files import TEMPORARY_SUFFIX
-from artifact_loader.manifest import Manifest
+from artifact_loader.manifest import EXPORTED_NAME, Manifest, read_manifests
+from artifact_loader.parallel import REQUESTS_AT_ONCE, map_in_threads
 from artifact_loader.registry import Registry
 from artifact_loader.settings import Settings
 from artifact_loader.store import layout
 from artifact_loader.store.blocks import check_blobs
 from artifact_loader.store.cache import Cache
-from artifact_loader.store.index import Block, cover
-from artifact_loader.store.objects import Wanted
+from artifact_loader.store.destination import Destination
+from artifact_loader.store.index import Block, Index, cover, wanted_index
+from artifact_loader.store.objects import Wanted, wanted_table
 from artifact_loader.store.search import Search
 from artifact_loader.sync.sources import Sources
-from artifact_loader.transports.base import Store
-from kernel_meta.errors import ArtifactError, InputError, StoreUnavailable
+from artifact_loader.transports.base import Listed, Store
+from kernel_meta.errors import ArtifactError, InputError, IntegrityError, StoreUnavailable
 from kernel_meta.table import Table
 
 # What names a thing goes before the thing.
@@ -37,6 +40,7 @@ _TEMPORARY = rf"\.([0-9a-f]+\.edit-)?[0-9a-f]{{16}}\{TEMPORARY_SUFFIX}"
 _LEFTOVER = rf"{_TEMPORARY}|{_OBJECT}(\.refresh)?\.lock"
 _ABANDONED_SECONDS = 3600
 _ABANDONED_IMPORT_SECONDS = 24 * 3600
+_OBJECT_OR_DRAFT = re.compile(rf"{layout.ROOT}/\w+/{_OBJECT}(\.[0-9a-f]{{16}})?")
 
 
 class CachedFile(NamedTuple):
@@ -92,14 +96,14 @@ def collect(
     imports = _abandoned_imports(settings.cache)
     sizes = [file.size for file in doomed] + [size for one in imports.values() for size in one]
     if not dry_run:
-        for file in sorted(doomed, key=lambda file: _FOLDERS.index(os.path.dirname(file.name))):
+        for file in sorted(doomed, key=_deletion_order):
             Path(settings.cache, file.name).unlink(missing_ok=True)
         for folder in imports:
             shutil.rmtree(folder, ignore_errors=True)
     return Collected(len(sizes), sum(sizes), *kept)
 
 
-def needed_blocks(search: Search, store: Store, blobs: Set[str]) -> set[str]:
+def _needed_blocks(search: Search, store: Store, blobs: Set[str]) -> set[str]:
     """Names enough blocks of a local store to hold the blobs, so that a second copy can go."""
 
     def is_intact(block: Block) -> bool:
@@ -116,7 +120,7 @@ def needed_blocks(search: Search, store: Store, blobs: Set[str]) -> set[str]:
     return {layout.block_name(block.sha256) for block in needed}
 
 
-def release_names(pins: Iterable[str]) -> set[str]:
+def _release_names(pins: Iterable[str]) -> set[str]:
     kinds = layout.table_name, layout.index_name, layout.blob_name
     return {name_of(pin) for pin in pins for name_of in kinds}
 
@@ -144,17 +148,14 @@ def _pinned_names(keep: Sequence[Manifest], settings: Settings) -> set[str]:
             except StoreUnavailable:
                 awaited.add(family)
     # An awaited release may share any blob with an older one, which an air gap cannot fetch again.
-    for pin in _cached_pins(sources.cache) if awaited else ():
+    cached = {pin for kind in _FOLDERS[:2] for pin in layout.digests_in(sources.cache, kind)}
+    for pin in cached if awaited else ():
         with suppress(ArtifactError):
             if (table := Table(sources.table_bytes(pin, pin))).name in awaited:
                 tables[pin] = table
     blobs = {blob.sha256 for table in tables.values() for blob in table.blobs}
-    names = release_names([*tables, *(pin for one in keep for pin in one.pins.values())])
-    return names | set(map(layout.blob_name, blobs)) | needed_blocks(sources, sources.cache, blobs)
-
-
-def _cached_pins(cache: Cache) -> set[str]:
-    return {*layout.digests_in(cache, layout.TABLES), *layout.digests_in(cache, layout.INDEXES)}
+    names = _release_names([*tables, *(pin for one in keep for pin in one.pins.values())])
+    return names | set(map(layout.blob_name, blobs)) | _needed_blocks(sources, sources.cache, blobs)
 
 
 def _abandoned_imports(cache: str) -> dict[Path, list[int]]:
@@ -168,5 +169,132 @@ def _abandoned_imports(cache: str) -> dict[Path, list[int]]:
     return found
 
 
-def _bytes(files: Sequence[CachedFile]) -> int:
+def _deletion_order(file: CachedFile | Listed) -> int:
+    return _FOLDERS.index(os.path.dirname(file.name))
+
+
+def _bytes(files: Sequence[CachedFile | Listed]) -> int:
     return sum(file.size for file in files)
+
+
+class Release(NamedTuple):
+    family: str
+    """This is empty if neither its table nor its index is intact."""
+    pin: str
+    blobs: int | None
+    """This many are in its table, if that is intact."""
+    held_blobs: int
+    stored_bytes: int
+    """This counts the blocks that it shares with other releases too."""
+    written_at: float | None
+
+
+class Contents:
+    """What a store held at one moment."""
+
+    def __init__(self, store: Destination) -> None:
+        self.store = store
+        folders = [*_FOLDERS[:2], *[layout.BLOBS] * store.store.is_local, layout.BLOCKS]
+        # Blocks are listed first, so that a block's index is seen if it was there by then.
+        listed = [one for folder in reversed(folders) for one in store.listing(folder)]
+        self.objects = {one.name: one for one in listed if _OBJECT_OR_DRAFT.fullmatch(one.name)}
+        self.tables: dict[str, Table] = {}
+        self.indexes: dict[str, Index] = {}
+        names = (name for name in self.objects if name.startswith(_FOLDERS[:2]))
+        pins = sorted({Path(name).stem for name in names})
+        releases = map_in_threads(self._release, pins, REQUESTS_AT_ONCE)
+        self.releases = sorted(releases, key=lambda one: (one.family, one.written_at or 0))
+
+    def blocks_of(self, pin: str) -> list[str]:
+        listed = self.indexes[pin].blocks if pin in self.indexes else ()
+        names = dict.fromkeys(layout.block_name(block.sha256) for block in listed)
+        return [name for name in names if name in self.objects]
+
+    def held_blobs(self, pin: str) -> set[str]:
+        blocks: list[Block] = []
+        if pin in self.tables and pin in self.indexes:
+            table = self.tables[pin]
+            blocks = self.indexes[pin].blocks_with(set(table.digests), table)
+        present = (block for block in blocks if layout.block_name(block.sha256) in self.objects)
+        return {blob for block in present for blob in block.blobs}
+
+    def _release(self, pin: str) -> Release:
+        family, blobs = "", None
+        if index := self.store.read_if_intact(wanted_index(pin)):
+            # No pin covers an index, and its text may reach a terminal.
+            self.indexes[pin], family = index, index.family * index.family.isprintable()
+        if found := self.store.read_if_intact(wanted_table(pin)):
+            self.tables[pin] = table = Table(found.data)
+            family, blobs = table.name, len(table.blobs)
+        own = [self.objects[name] for name in _release_names([pin]) & self.objects.keys()]
+        size = sum(one.size for one in [*own, *map(self.objects.__getitem__, self.blocks_of(pin))])
+        written_at = max(filter(None, (one.modified for one in own)), default=None)
+        return Release(family, pin, blobs, len(self.held_blobs(pin)), size, written_at)
+
+
+def retire(
+    store: Destination,
+    manifests: Callable[[], Sequence[Manifest]],
+    min_age_seconds: float,
+    deletes: bool,
+) -> tuple[dict[Release, str], Collected]:
+    """Gives each release the reason why it stays, or none if it goes.
+
+    `manifests` reads them anew, since a pin counts if it was written before we took our turn.
+    """
+    manifests()  # A mistake in one is reported before anything is written.
+    with store.deleting() if deletes else nullcontext() as delete:
+        contents, recent_since = Contents(store), time.time() - min_age_seconds
+        releases = _reasons(contents, manifests(), recent_since)
+        needed = _needed_names(contents, [one.pin for one, why in releases.items() if why])
+        doomed, kept = list[Listed](), list[Listed]()
+        for one in contents.objects.values():
+            # The blocks of a release that is being written have no index yet.
+            stays = one.name.partition(".")[0] in needed or (one.modified or 0) > recent_since
+            (kept if stays else doomed).append(one)
+        if delete:
+            # One goes at a time, since a registry loses track of tags that are deleted together.
+            for one in sorted(doomed, key=_deletion_order):
+                delete(one.name)
+    return releases, Collected(len(doomed), _bytes(doomed), len(kept), _bytes(kept))
+
+
+def _reasons(
+    contents: Contents, manifests: Sequence[Manifest], recent_since: float
+) -> dict[Release, str]:
+    store = contents.store.store
+    pinned = {item for manifest in manifests for item in manifest.pins.items()}
+    if {family for family, _ in pinned}.isdisjoint(one.family for one in contents.releases):
+        raise InputError(f"{store.location} holds no family that these manifests pin")
+    if store.is_local and store.has(EXPORTED_NAME):
+        pinned |= {item for own in read_manifests(store.location) for item in own.pins.items()}
+    pins = {pin for _, pin in pinned}
+    awaited = {family for family, pin in pinned if pin not in contents.tables}
+
+    def reason(release: Release) -> str:
+        if release.pin in pins:
+            return "pinned"
+        if release.family in awaited:
+            return "the pinned release of its family has not arrived"
+        return "recent" if (release.written_at or 0) > recent_since else ""
+
+    return {release: reason(release) for release in contents.releases}
+
+
+def _needed_names(contents: Contents, pins: Iterable[str]) -> set[str]:
+    store, names, unlisted = contents.store.store, set[str](), set[str]()
+    for pin in pins:
+        table = contents.tables.get(pin)
+        blobs = {blob.sha256 for blob in table.blobs} if table is not None else set()
+        if pin not in contents.indexes and layout.index_name(pin) in contents.objects:
+            raise IntegrityError(
+                f"{store.location}/{layout.index_name(pin)} is damaged, so we cannot tell which "
+                "blocks must stay; publish or mirror that release again"
+            )
+        names |= {*_release_names([pin]), *contents.blocks_of(pin), *map(layout.blob_name, blobs)}
+        unlisted |= blobs - contents.held_blobs(pin)
+    if store.is_local and unlisted:
+        # A local store's blocks serve by their heads too, as after an export of what is new.
+        search = Search([store], Settings(cache=""), reads_cache=False)
+        names |= _needed_blocks(search, store, unlisted)
+    return names

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 from artifact_loader.parallel import REQUESTS_AT_ONCE, map_in_threads, worker_count
 from kernel_meta import limits
@@ -28,18 +28,17 @@ class Meter:
         """Any thread may call this."""
 
 
-class Sized(Protocol):
-    @property
-    def size(self) -> int: ...
-
-
-T = TypeVar("T", bound=Sized)
+T = TypeVar("T")
 OnBytes = Callable[[int], None]
 """It is told how much of one item has arrived. A retry starts again from zero."""
 
 
 def run_metered(
-    work: str, task: Callable[[T, OnBytes], None], items: Sequence[T], meter: Meter, remote: bool
+    work: str,
+    task: Callable[[T, OnBytes], None],
+    sizes: Mapping[T, int],
+    meter: Meter,
+    remote: bool,
 ) -> None:
     def run(item: T) -> None:
         counted = 0
@@ -50,11 +49,11 @@ def run_metered(
             counted = max(so_far, counted)
 
         task(item, on_bytes)
-        on_bytes(item.size)
+        on_bytes(sizes[item])
 
-    if items:
-        meter.begin(work, sum(item.size for item in items))
+    if sizes:
+        meter.begin(work, sum(sizes.values()))
         workers = REQUESTS_AT_ONCE if remote else worker_count()
-        map_in_threads(run, [item for item in items if item.size < _LARGE_BYTES], workers)
+        map_in_threads(run, [item for item in sizes if sizes[item] < _LARGE_BYTES], workers)
         # Large ones go apart, so that memory does not grow with the number of workers.
-        map_in_threads(run, [item for item in items if item.size >= _LARGE_BYTES], _LARGE_AT_ONCE)
+        map_in_threads(run, [item for item in sizes if sizes[item] >= _LARGE_BYTES], _LARGE_AT_ONCE)

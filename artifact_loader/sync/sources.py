@@ -7,30 +7,16 @@ from collections.abc import Sequence
 from artifact_loader.manifest import Manifest
 from artifact_loader.parallel import REQUESTS_AT_ONCE, map_in_threads
 from artifact_loader.registry import Registry
-from artifact_loader.settings import Settings
 from artifact_loader.store.blocks import pack_frame
 from artifact_loader.store.fetcher import Pinned, open_table
 from artifact_loader.store.mirrors import Answer, explain
-from artifact_loader.store.objects import StoredTable
 from artifact_loader.store.search import Search
 from artifact_loader.sync.selection import Part
-from artifact_loader.transports.base import Store
 from kernel_meta.errors import ArtifactError
 
 
 class Sources(Search):
     is_bulk = True
-
-    def __init__(
-        self,
-        stores: Sequence[Store],
-        settings: Settings,
-        reads_cache: bool = True,
-        fills_cache: bool = True,
-    ) -> None:
-        super().__init__(stores, settings, reads_cache, fills_cache)
-        self._skips_remote = settings.offline and not all(store.is_local for store in stores)
-        self._tables: dict[str, StoredTable] = {}
 
     @staticmethod
     def of(
@@ -65,4 +51,4 @@ class Sources(Search):
 
     def failure(self, item: str, answers: Sequence[Answer], details: str = "") -> ArtifactError:
         why = "ARTIFACT_LOADER_OFFLINE is set, so no remote store was asked."
-        return explain(item, answers, "\n".join(filter(None, [details, why * self._skips_remote])))
+        return explain(item, answers, "\n".join(filter(None, [details, why * self.skips_remote])))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import io
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ from artifact_loader.sync.audit import Holdings, blob_labels
 from artifact_loader.sync.meter import Meter, OnBytes, cpu_slots, run_metered
 from artifact_loader.sync.selection import Part, blobs_of
 from artifact_loader.sync.sources import Sources
-from artifact_loader.transports.base import Store
+from artifact_loader.transports.base import Store, StoreFailure
 from kernel_meta import limits
 from kernel_meta.errors import ArtifactError, IntegrityError
 
@@ -41,24 +42,6 @@ class Moved(NamedTuple):
     files: int
     """This many blocks and plain files were read from the sources."""
     bytes: int
-
-
-class _Share(NamedTuple):
-    """A block, and the blobs that we count on it for."""
-
-    block: Block
-    blobs: frozenset[str]
-
-    @property
-    def size(self) -> int:
-        return self.block.size
-
-
-class _Group(NamedTuple):
-    """Plain files that are to become one block."""
-
-    files: list[PlainFile]
-    size: int
 
 
 class Transfer:
@@ -111,30 +94,33 @@ class Transfer:
         return Moved(len(self._wanted), blob_bytes, held_blobs, *moved)
 
     def _take(self, place: Place) -> None:
-        def run(task: Any, items: Sequence[_Share | _Group]) -> None:
+        def run(task: Any, sizes: Mapping[Any, int]) -> None:
             remote = not all(s.is_local for s in [*place.stores, self._destination.store])
             meter = Meter() if self._dry_run else self._meter
             work = "copying" if all(store.is_local for store in place.stores) else "fetching"
-            run_metered(work, partial(task, place.stores), items, meter, remote)
+            run_metered(work, partial(task, place.stores), sizes, meter, remote)
 
         for _ in range(MAX_BLOCKS_FOR_A_BLOB):
-            if not (shares := list(self._cover(place))):
+            if not (blocks := {block: block.size for block in self._cover(place)}):
                 break
-            run(self._take_block, shares)
-        run(self._take_files, list(_grouped(place.files)))
+            run(self._take_block, blocks)
+        run(self._take_files, dict(_grouped(place.files)))
 
-    def _cover(self, place: Place) -> Iterator[_Share]:
-        """Picks for each lacking blob the first block that these stores were not asked for."""
+    def _cover(self, place: Place) -> Iterator[Block]:
+        """Picks for each lacking blob the first block that these stores were not asked for.
+
+        A block comes with only the blobs that we count on it for.
+        """
         left = set(self._lacking)
         for block in place.blocks:
             keys = {(store, block.sha256, block.size) for store in place.stores}
             if (blobs := left.intersection(block.blobs)) and not keys <= self._tried:
                 left -= blobs
                 self._tried |= keys
-                yield _Share(block, frozenset(blobs))
+                yield block._replace(blobs=tuple(blobs))
 
-    def _take_block(self, stores: Sequence[Store], share: _Share, on_bytes: OnBytes) -> None:
-        block, to_cache = share.block, isinstance(self._destination.store, Cache)
+    def _take_block(self, stores: Sequence[Store], block: Block, on_bytes: OnBytes) -> None:
+        to_cache = isinstance(self._destination.store, Cache)
 
         def accept(file: Any) -> tuple[tuple[str, ...], bytes]:
             with self._cpu:
@@ -150,29 +136,25 @@ class Transfer:
         blobs, data = found
         if self._dry_run or to_cache:
             self._arrived(block._replace(blobs=blobs))
-        else:
-            self._copy(share, blobs, data)
+        elif not self._exact or self._wanted.issuperset(blobs):
+            self._write(blobs, data)
+        elif share := set(block.blobs).intersection(blobs):
+            unpacked = read_blobs(io.BytesIO(data))
+            self._pack({blob.sha256: one for blob, one in unpacked if blob.sha256 in share})
         self._sizes.append(block.size)
-        if absent := share.blobs.difference(blobs):
+        if absent := set(block.blobs).difference(blobs):
             lie = IntegrityError(f"corrupt: it does not hold {min(absent)}, as an index says")
             self._answers.append(Answer(stores[0], wanted.name, lie))
 
-    def _copy(self, share: _Share, blobs: tuple[str, ...], data: bytes) -> None:
-        if not self._exact or self._wanted.issuperset(blobs):
-            self._write(blobs, data)
-        elif not share.blobs.isdisjoint(blobs):
-            unpacked = read_blobs(io.BytesIO(data))
-            self._pack({blob.sha256: one for blob, one in unpacked if blob.sha256 in share.blobs})
-
-    def _take_files(self, stores: Sequence[Store], group: _Group, on_bytes: OnBytes) -> None:
+    def _take_files(self, stores: Sequence[Store], files: Sequence[PlainFile], _: OnBytes) -> None:
         found: dict[str, bytes] = {}
-        for file in group.files:
+        for file in files:
             if file.blob.sha256 in self._lacking and file.blob.sha256 not in found:
                 read = self._sources.read
                 data = b"" if self._dry_run else read(file.wanted, stores, self._answers)
                 if data is not None:
                     found[file.blob.sha256] = data
-                    self._sizes.append(file.size)
+                    self._sizes.append(file.blob.size)
         if self._dry_run:
             self._arrived(Block("", 0, tuple(found)))
         elif found:
@@ -215,9 +197,9 @@ class Transfer:
             if destination.read_if_intact(wanted_table(part.pin)) is None:
                 destination.write(table_name(part.pin), self._sources.packed_table(part))
         mended = {*map(block_name, checked), *(index_name(part.pin) for part in parts)}
-        for answer in held.damaged:
-            if answer.name not in mended:
-                destination.store.discard(answer.name)
+        for name in held.damaged - mended if destination.store.is_local else ():
+            with suppress(StoreFailure):
+                destination.store.delete(name)
         if isinstance(cache := destination.store, Cache):
             # This keeps starts quick where the cache is read-only by then, as in an image.
             for pin, table, _ in parts:
@@ -238,16 +220,16 @@ class Transfer:
         return self._sources.failure(item, answers, "\n".join(lines))
 
 
-def _grouped(files: Iterable[PlainFile]) -> Iterator[_Group]:
-    """Sorts by target and then by name, which puts variants of one kernel side by side."""
+def _grouped(files: Iterable[PlainFile]) -> Iterator[tuple[tuple[PlainFile, ...], int]]:
+    """Yields the files and size of each new block. Sorting puts a kernel's variants together."""
     group: list[PlainFile] = []
     size = 0
     for file in sorted(files, key=lambda file: (file.blob.arch, file.name)):
-        is_full = size + file.size > _GROUP_BYTES or len(group) == _GROUP_FILES
+        is_full = size + file.blob.size > _GROUP_BYTES or len(group) == _GROUP_FILES
         if group and (is_full or file.blob.arch != group[0].blob.arch):
-            yield _Group(group, size)
+            yield tuple(group), size
             group, size = [], 0
         group.append(file)
-        size += file.size
+        size += file.blob.size
     if group:
-        yield _Group(group, size)
+        yield tuple(group), size

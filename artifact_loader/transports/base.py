@@ -111,6 +111,3 @@ class Store(ABC):
         """
         if data := change():
             self.write(name, data)
-
-    def discard(self, name: str) -> None:  # noqa: B027
-        """Removes a damaged object, if this store can."""

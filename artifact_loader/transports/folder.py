@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 from artifact_loader.files import edit, replacing
 from artifact_loader.transports.base import Listed, Missing, Readable, Store, StoreFailure
@@ -12,7 +12,6 @@ from artifact_loader.transports.base import Listed, Missing, Readable, Store, St
 
 class FolderStore(Store):
     is_local = True
-    _patience_seconds: float | None = None
 
     def __init__(self, folder: str, durable: bool = True) -> None:
         self.location = folder
@@ -69,15 +68,6 @@ class FolderStore(Store):
             yield
         except OSError as error:
             raise StoreFailure(f"cannot write {self.path(name)}: {error.strerror}") from error
-
-    def lock(self, name: str) -> AbstractContextManager[Callable[[], None]]:
-        from artifact_loader.locks import work_lock
-
-        return work_lock(self.path(name), self._patience_seconds)
-
-    def discard(self, name: str) -> None:
-        with suppress(StoreFailure):
-            self.delete(name)
 
 
 @contextmanager

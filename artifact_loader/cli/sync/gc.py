@@ -21,8 +21,7 @@ from artifact_loader.cli.selecting import (
 from artifact_loader.manifest import Manifest
 from artifact_loader.settings import Settings, read_settings
 from artifact_loader.store.destination import open_destination
-from artifact_loader.sync.garbage import Collected, collect
-from artifact_loader.sync.retiring import retire
+from artifact_loader.sync.garbage import Collected, collect, retire
 from kernel_meta.formatting import counted, format_size
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600}
@@ -74,19 +73,17 @@ def _retire(args: argparse.Namespace, settings: Settings) -> int:
         )
     age = args.min_age or _MIN_AGE
     seconds, store = _seconds(age), open_destination(args.store[0], settings)
-    retired = retire(store, lambda: _manifests(args, settings), seconds, args.delete)
-    removed, kept = ([one.size for one in part] for part in (retired.removed, retired.kept))
-    done = Collected(len(removed), sum(removed), len(kept), sum(kept))
+    reasons, done = retire(store, lambda: _manifests(args, settings), seconds, args.delete)
     lines = [
         f"{describe_release(release)}: {f'stays ({why})' if why else 'goes'}"
-        for release, why in retired.releases
+        for release, why in reasons.items()
     ]
     lines.append(_describe(done, not args.delete))
-    if recent := sum(why == "recent" for _, why in retired.releases):
+    if recent := [*reasons.values()].count("recent"):
         lines.append(f"--min-age {age} spares {counted(recent, 'release')}; --min-age 0 would not")
-    if removed and not args.delete:
+    if done.removed_files and not args.delete:
         lines.append("nothing was removed; add --delete to do so")
-    releases = [one._asdict() | {"stays": why or False} for one, why in retired.releases]
+    releases = [one._asdict() | {"stays": why or False} for one, why in reasons.items()]
     data = {"store": store.store.location, "dry_run": not args.delete, "releases": releases}
     report(args, data | done._asdict(), "\n".join(lines))
     return 0

@@ -12,8 +12,7 @@ from artifact_loader.cli.output import UsageError, add_manifests_option, report
 from artifact_loader.registry import Registry
 from artifact_loader.settings import read_settings
 from artifact_loader.store.destination import Destination, open_destination
-from artifact_loader.sync.garbage import cached_files
-from artifact_loader.sync.retiring import Contents
+from artifact_loader.sync.garbage import Contents, cached_files
 from artifact_loader.sync.selection import Part
 from kernel_meta.formatting import counted, format_size
 
