@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from artifact_loader.cli.output import UsageError, fill_in_manifest, print_json
-from artifact_loader.cli.signals import Interrupted, raising_on_signals
+from artifact_loader.cli.signals import raising_on_signals
 from artifact_loader.transports import without_secrets
 from kernel_meta.errors import ArtifactError
 
@@ -62,7 +62,7 @@ def _main(program: str, argv: Sequence[str] | None) -> int:
         with raising_on_signals():
             return _run(program, words)
     except KeyboardInterrupt as stop:
-        return stop.exit_code if isinstance(stop, Interrupted) else 130
+        return int(stop.args[0]) if stop.args else 130
 
 
 def _run(program: str, words: list[str]) -> int:

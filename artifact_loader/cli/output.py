@@ -7,7 +7,7 @@ import json
 import sys
 from collections.abc import Iterable
 
-from artifact_loader.manifest import Manifest, read_manifests
+from artifact_loader.manifest import Manifest, installed_manifests, read_manifests
 from artifact_loader.settings import Settings, read_settings
 from kernel_meta.arch import Device, parse_device
 from kernel_meta.errors import RequestError
@@ -64,8 +64,6 @@ def chosen_manifests(
     """Each once, in the order given. Their signatures are not checked here."""
     paths = list(args.manifests or settings.manifests)
     if args.installed:
-        from artifact_loader.manifest.installed import installed_manifests
-
         paths += installed_manifests()
     if required and not paths:
         raise UsageError(f"give -m MANIFEST or --installed, or set {_VARIABLE}")

@@ -18,27 +18,21 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _GRACE_SECONDS = 1.2
 
 
-class Interrupted(KeyboardInterrupt):
-    def __init__(self, signal_number: int) -> None:
-        self.signal_number = signal_number
-        self.exit_code = 128 + signal_number
-
-
 @contextmanager
 def raising_on_signals() -> Iterator[None]:
-    """A signal that is ignored, as under `nohup`, stays ignored."""
-    stop: Interrupted | None = None
+    """The KeyboardInterrupt holds the exit code. A signal that `nohup` ignores stays ignored."""
+    exit_code = 0
 
     def end_now() -> None:
         abandon_temporaries()
-        os._exit(stop.exit_code if stop else 1)
+        os._exit(exit_code)
 
     def interrupt(number: int, frame: object) -> None:
-        nonlocal stop
-        if stop is None:  # A second signal must not cut the cleanup short.
-            stop = Interrupted(number)
+        nonlocal exit_code
+        if not exit_code:  # A second signal must not cut the cleanup short.
+            exit_code = 128 + number
             deadline.start()
-            raise stop
+            raise KeyboardInterrupt(exit_code)
 
     deadline = threading.Timer(_GRACE_SECONDS, end_now)
     previous = {
@@ -50,7 +44,7 @@ def raising_on_signals() -> Iterator[None]:
     try:
         yield
     finally:
-        if stop:
+        if exit_code:
             if set(threading.enumerate()) - {threading.main_thread(), deadline}:
                 end_now()
             abandon_temporaries(for_good=False)

@@ -29,6 +29,7 @@ SIGNATURE_FILE = "a signature", begins_with(rb"(?i)(\xef\xbb\xbf)?\s*ed25519:")
 """The arguments by which `writing_output` knows one."""
 EXPORTED_NAME = "manifest.toml"
 """The name of the manifest in a bundle, an exported folder or a data wheel."""
+_ENTRY_POINTS = "artifact_loader.manifests"
 
 
 class Manifest(NamedTuple):
@@ -195,3 +196,30 @@ def _text_in(store: Store, name: str) -> str:
         raise InputError(f"cannot read {name} of {store.location}: {error}") from None
     except (IntegrityError, UnicodeDecodeError) as error:
         raise IntegrityError(f"cannot read {name} of {store.location}: {error}") from None
+
+
+def installed_manifests() -> list[str]:
+    """Libraries declare these as PACKAGE:FILE. No library is imported, as that is slow."""
+    from importlib.metadata import entry_points
+    from importlib.util import find_spec
+
+    paths = []
+    for point in sorted(
+        entry_points(group=_ENTRY_POINTS), key=lambda point: (point.name, point.value)
+    ):
+        package, _, name = (part.strip() for part in point.value.partition(":"))
+        top, *inner = package.split(".")
+        spec = find_spec(top) if top.isidentifier() and name else None
+        folders = (spec and spec.submodule_search_locations) or ()
+        found = [path for f in folders if os.path.exists(path := os.path.join(f, *inner, name))]
+        if not found:
+            raise InputError(
+                f"the entry point {point.name} of {_ENTRY_POINTS} is {point.value!r}, "
+                "which is not PACKAGE:FILE for a file in an installed package"
+            )
+        paths.append(found[0])
+    if not paths:
+        raise InputError(
+            f"no installed library declares an entry point in the group {_ENTRY_POINTS}"
+        )
+    return paths

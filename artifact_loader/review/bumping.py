@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,14 +51,10 @@ class Proposal(NamedTuple):
 
     @property
     def body(self) -> str:
-        lines = [*self.remarks, *check_formats.as_text(self.result).split("\n")]
-        kept: list[str] = []
-        for line in lines[:-1]:
-            if sum(len(one.encode()) + 1 for one in [*kept, line]) > _CHECK_BYTES:
-                kept.append("...")
-                break
-            kept.append(line)
-        checks = f"\n\n### Checks\n\n{diff_formats.fenced([*kept, shortened(lines[-1])])}\n"
+        *lines, verdict = *self.remarks, *check_formats.as_text(self.result).split("\n")
+        fit = bisect(list(accumulate(len(line.encode()) + 1 for line in lines)), _CHECK_BYTES)
+        kept = lines[:fit] + ["..."] * (fit < len(lines))
+        checks = f"\n\n### Checks\n\n{diff_formats.fenced([*kept, shortened(verdict)])}\n"
         room = diff_formats.PULL_REQUEST_BYTES - len(checks.encode())
         return diff_formats.as_markdown(self.families, room) + checks
 

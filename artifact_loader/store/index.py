@@ -53,11 +53,8 @@ class Index:
     def blocks_for(self, blob_number: int) -> list[BlockRef]:
         """The best comes first. There are several once differently packed stores have merged."""
         self._lookups += 1
-        if self._lookups <= _SCANS:
-            return [block for block in self.blocks if blob_number in block.blobs][
-                :MAX_BLOCKS_FOR_A_BLOB
-            ]
-        return self._by_blob.get(blob_number, [])[:MAX_BLOCKS_FOR_A_BLOB]
+        likely = self.blocks if self._lookups <= _SCANS else self._by_blob.get(blob_number, ())
+        return [block for block in likely if blob_number in block.blobs][:MAX_BLOCKS_FOR_A_BLOB]
 
     def blocks_with(self, blobs: Set[str], table: Table) -> list[Block]:
         """Returns the blocks that hold any of these blobs of the index's table."""

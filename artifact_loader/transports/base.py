@@ -83,8 +83,8 @@ class Store(ABC):
             return False
 
     def size(self, name: str) -> int:
-        with self.open(name) as source:
-            return sum(map(len, iter(lambda: source.read(1 << 20), b"")))
+        """Only local stores are asked."""
+        raise NotImplementedError
 
     def names(self, folder: str) -> list[str]:
         """Lists a folder, if this store can. Loading never needs it."""

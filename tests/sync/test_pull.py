@@ -229,7 +229,7 @@ def test_a_full_disk_is_blamed_on_the_cache(manifest, sync, cache_folder, monkey
 
 
 def test_progress_is_a_bar_on_a_terminal_and_lines_in_a_log(manifest, sync, monkeypatch):
-    monkeypatch.setattr("artifact_loader.cli.progress._SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("artifact_loader.sync.meter._SECONDS_BETWEEN_LINES", 0)
     assert "/s, 0 s left" in sync("pull", "-m", manifest).err
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")

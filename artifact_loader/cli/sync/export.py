@@ -9,17 +9,16 @@ from pathlib import Path
 
 from artifact_loader.cli import selecting
 from artifact_loader.cli.output import UsageError, add_manifests_option, note, report
-from artifact_loader.cli.progress import showing_progress
 from artifact_loader.manifest import is_export, read_manifests
 from artifact_loader.registry import Registry
 from artifact_loader.settings import Settings, read_settings
 from artifact_loader.sync.bundles import read_export
-from artifact_loader.sync.exporting import Exporter
+from artifact_loader.sync.exporting import Exporter, check_version
+from artifact_loader.sync.meter import showing_progress
 from artifact_loader.sync.sbom import write_sbom
 from artifact_loader.sync.selection import Filters, Part, blobs_of, by_device, chosen_before, select
 from artifact_loader.sync.sources import Sources
 from artifact_loader.sync.transfer import Transfer
-from artifact_loader.sync.wheels import check_version
 from artifact_loader.transports import is_url
 from artifact_loader.transports.folder import FolderStore
 from kernel_meta.errors import InputError

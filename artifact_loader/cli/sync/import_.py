@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 from artifact_loader.cli import selecting
 from artifact_loader.cli.output import note, report
-from artifact_loader.cli.progress import showing_progress
 from artifact_loader.manifest import Manifest
 from artifact_loader.manifest.copies import Copy, by_file_name
 from artifact_loader.settings import read_settings
 from artifact_loader.store.cache import Cache
 from artifact_loader.sync.bundles import import_exports, verify_bundles
+from artifact_loader.sync.meter import showing_progress
 from artifact_loader.sync.selection import blobs_of
 
 

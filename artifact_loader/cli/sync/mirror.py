@@ -6,12 +6,12 @@ import argparse
 
 from artifact_loader.cli import selecting
 from artifact_loader.cli.output import UsageError, add_manifests_option
-from artifact_loader.cli.progress import showing_progress
 from artifact_loader.manifest import Manifest
 from artifact_loader.settings import Settings, read_settings
 from artifact_loader.store.destination import open_destination
 from artifact_loader.store.fetcher import Pinned
 from artifact_loader.store.layout import TABLES, block_name, index_name, table_name
+from artifact_loader.sync.meter import showing_progress
 from artifact_loader.sync.selection import Part, select
 from artifact_loader.sync.sources import Sources
 from artifact_loader.sync.transfer import Moved, Transfer

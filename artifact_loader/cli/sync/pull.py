@@ -6,8 +6,8 @@ import argparse
 
 from artifact_loader.cli import selecting
 from artifact_loader.cli.output import add_manifests_option
-from artifact_loader.cli.progress import showing_progress
 from artifact_loader.settings import read_settings
+from artifact_loader.sync.meter import showing_progress
 from artifact_loader.sync.sources import Sources
 from artifact_loader.sync.transfer import Transfer
 

@@ -7,11 +7,11 @@ from collections import Counter
 
 from artifact_loader.cli import selecting
 from artifact_loader.cli.output import add_manifests_option, report
-from artifact_loader.cli.progress import showing_progress
 from artifact_loader.settings import read_settings
 from artifact_loader.store.layout import table_name
 from artifact_loader.sync.audit import Flaw, audit
 from artifact_loader.sync.bundles import check_bundle
+from artifact_loader.sync.meter import showing_progress
 from artifact_loader.sync.selection import blobs_of
 from artifact_loader.transports.bundle import BundleStore
 from kernel_meta.errors import IntegrityError
