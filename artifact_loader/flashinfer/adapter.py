@@ -8,16 +8,24 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from artifact_loader.files import replacing
+from artifact_loader.manifest import read_manifests
 from artifact_loader.registry import Registry
 from artifact_loader.settings import parse_switch, read_settings
-from artifact_loader.store.layout import blob_name
+from artifact_loader.store.layout import TABLES, blob_name, digests_in
 from artifact_loader.store.mirrors import Answer, explain
 from artifact_loader.store.objects import wanted_file
 from artifact_loader.store.search import Search
 from artifact_loader.transports import open_store
 from artifact_loader.transports.folder import FolderStore
-from kernel_meta.errors import ArtifactError, IntegrityError, KernelNotFound, StoreUnavailable
+from kernel_meta.errors import (
+    ArtifactError,
+    FormatError,
+    IntegrityError,
+    KernelNotFound,
+    StoreUnavailable,
+)
 from kernel_meta.names import check_path, parse_digest
+from kernel_meta.table import Table
 
 # A library calls back for as long as the process lives, also into a callback that was replaced.
 _callbacks: list[object] = []
@@ -40,8 +48,13 @@ class CubinLoader:
         repository = environment.get("FLASHINFER_CUBINS_REPOSITORY", "").strip()
         self._folders = [FolderStore(os.path.abspath(folder))] if folder else []
         self._repositories = [open_store(repository, settings)] if repository else []
-        self._registry = None if manifest is None else Registry(manifest, settings)
+        ambient = (one for path in settings.manifests for one in read_manifests(path))
+        self._registries = [
+            Registry(one, settings) for one in ([manifest] if manifest else ambient)
+        ]
         self._search = Search(self._repositories, settings)
+        self._reads_any_table = manifest is None
+        self._pulled: dict[str, Table] = {}
 
     def get_artifact(self, name: str, sha256: str, session: object = None) -> bytes:
         """Raises an ArtifactError where FlashInfer's gives empty bytes. `session` is not used.
@@ -83,7 +96,7 @@ class CubinLoader:
         # FlashInfer joins some paths with a doubled slash.
         path, sha256 = check_path(name.replace("//", "/")), parse_digest(sha256, name)
         answers: list[Answer] = []
-        if (registry := self._registry) is not None and registry.settings.usage_log:
+        for registry in (one for one in self._registries if one.settings.usage_log):
             # Only a read through a family is recorded, and the log must miss no kernel.
             registry.fetcher.find_local(registry.manifest.pins, sha256)
         if (
@@ -97,20 +110,22 @@ class CubinLoader:
         return data
 
     def _fetch(self, path: str, sha256: str, answers: list[Answer]) -> bytes:
-        search, registry, wanted = self._search, self._registry, wanted_file(path, sha256)
+        search, wanted = self._search, wanted_file(path, sha256)
         data = search.cache.read_unpacked(sha256, wanted.limit_bytes)
-        if data is None and registry is not None:
-            data = registry.fetcher.find_local(registry.manifest.pins, sha256)
+        for registry in self._registries:
+            data = data or registry.fetcher.find_local(registry.manifest.pins, sha256)
+        if data is None and self._reads_any_table:
+            data = self._find_pulled(sha256, answers)
         if data is None:
             data = search.read(wanted, [s for s in self._repositories if s.is_local], answers)
         if data is not None:
             return data
         remarks = []
-        if registry is not None:
+        for registry in self._registries:
             try:
                 return registry.read(sha256)
             except (KernelNotFound, StoreUnavailable, IntegrityError) as error:
-                if not self._repositories:
+                if not self._repositories and registry is self._registries[-1]:
                     raise type(error)(f"cannot get {path}: {error}") from None
                 remarks.append(str(error))
         if (data := search.get(wanted, search.remote, answers, blob_name(sha256))) is not None:
@@ -121,14 +136,25 @@ class CubinLoader:
             remarks.append("Set FLASHINFER_CUBINS_REPOSITORY, or give CubinLoader a manifest.")
         raise explain(path, answers, "\n".join(remarks))
 
+    def _find_pulled(self, sha256: str, answers: list[Answer]) -> bytes | None:
+        """The caller has the hash, so any table in the cache may say where the bytes lie."""
+        for pin in digests_in(self._search.cache, TABLES):
+            if pin not in self._pulled and (found := self._search.table(pin, [], remote=False)):
+                with suppress(FormatError):
+                    self._pulled[pin] = Table(found.data)
+            blob = self._pulled[pin].blob(sha256) if pin in self._pulled else None
+            if blob and (data := self._search.blob(pin, self._pulled[pin], blob, answers, False)):
+                return data
+        return None
+
 
 def get_artifact(name: str, sha256: str, session: object = None) -> bytes:
-    """`CubinLoader.get_artifact`, with no manifest."""
+    """`CubinLoader.get_artifact`, with the manifests of ARTIFACT_LOADER_MANIFESTS."""
     return _from_environment().get_artifact(name, sha256)
 
 
 def setup_cubin_loader(library_path: str | os.PathLike[str]) -> None:
-    """`CubinLoader.setup_cubin_loader`, with no manifest."""
+    """`CubinLoader.setup_cubin_loader`, with the manifests of ARTIFACT_LOADER_MANIFESTS."""
     _from_environment().setup_cubin_loader(library_path)
 
 

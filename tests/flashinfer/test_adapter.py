@@ -1,5 +1,6 @@
 import ctypes
 import gc
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from artifact_loader import ArtifactError, IntegrityError, StoreUnavailable
+from artifact_loader.cli.main import artifact_sync
 from artifact_loader.flashinfer import CubinLoader, get_artifact, setup_cubin_loader
 from kernel_meta.errors import InputError
 from tests.support import foreign, server
@@ -140,3 +142,14 @@ def test_each_thread_gets_its_own_cubin(published, ask, module_path, native_fetc
 def test_another_library_is_refused():
     with pytest.raises(ArtifactError, match="is not a FlashInfer module"):
         setup_cubin_loader("libm.so.6")
+
+
+def test_the_function_finds_what_pull_fetched(published, ask):
+    assert artifact_sync(["pull", "-m", str(published.manifest), "--arch", "sm_100"]) == 0
+    shutil.rmtree(published.store)
+    assert get_artifact(*ask(FIRST)) == published.files[FIRST]
+
+
+def test_the_function_uses_the_manifests_of_the_variable(published, ask, monkeypatch):
+    monkeypatch.setenv("ARTIFACT_LOADER_MANIFESTS", str(published.manifest))
+    assert get_artifact(*ask(FIRST)) == published.files[FIRST]
