@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-LIBRARIES = ("triton",)
+LIBRARIES = ("triton", "flashinfer")
 """Each has a folder of its name in `artifact_loader`."""
 
 

@@ -1,5 +1,45 @@
-"""Working with an unmodified FlashInfer: its layout as a source and as a target, and its loader."""
+"""Serves and records an unmodified FlashInfer. It is an `artifact_loader.libraries.Library`.
+
+It also has FlashInfer's layout as a source and as a target, and stand-ins for its loader.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from artifact_loader.flashinfer.adapter import CubinLoader, get_artifact, setup_cubin_loader
 
+if TYPE_CHECKING:
+    from artifact_loader.family import Family
+    from artifact_loader.libraries import Additions, Mismatch
+    from artifact_loader.libraries.catalog import Catalog, Note
+
 __all__ = ["CubinLoader", "get_artifact", "setup_cubin_loader"]
+
+TESTED_VERSIONS = ("0.6.13", "0.7.8", "0.7.8.post1")
+
+
+def attach(catalog: Catalog) -> None:
+    version = getattr(sys.modules["flashinfer"], "__version__", "of no version")
+    if version not in TESTED_VERSIONS:
+        tested = ", ".join(TESTED_VERSIONS)
+        catalog.warn(f"FlashInfer {version} is left alone, since only {tested} can be served")
+    elif catalog.is_news("flashinfer"):
+        from artifact_loader.flashinfer.serving import serve
+
+        serve(catalog)
+        catalog.prepare("flashinfer")
+
+
+def build(notes: Sequence[Note], families: Sequence[Family], devices: Sequence[str]) -> Additions:
+    from artifact_loader.flashinfer.building import Built
+
+    return Built(notes, devices)
+
+
+def compare(families: Sequence[Family]) -> list[Mismatch]:
+    from artifact_loader.flashinfer.checking import compare_tables
+
+    return compare_tables([family.table for family in families])

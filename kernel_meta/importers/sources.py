@@ -15,6 +15,7 @@ from kernel_meta.formatting import counted
 from kernel_meta.importers import aiter, flashinfer, tensorrt_llm
 from kernel_meta.importers.cpp_tables import read_cpp_tables
 from kernel_meta.importers.drafting import Listing, Note, draft_family
+from kernel_meta.importers.flashinfer.modules import draft_modules, find_modules
 from kernel_meta.importers.flashinfer.pins import Pins
 from kernel_meta.importers.provenance import find_origin
 from kernel_meta.importers.trees import FolderTree, Tree, open_tree
@@ -54,6 +55,13 @@ def import_families(
         if path.suffix == ".csv" or not any(f.read for one in listings for f in one.files.values()):
             table_only = True
             summary("a table by itself gives no binaries; name its folder to import those too")
+    elif _has_only_modules(tree):
+        if families or table_only or exclude:
+            raise InputError(f"{path} holds FlashInfer's modules, which are imported whole")
+        known = find_origin(tree, summary).provenance or (pins.provenance if pins else {})
+        name = check_family_name(f"flashinfer.{prefix}jit_cache")
+        yield draft_modules(tree, name, {**known, **(provenance or {})})
+        return
     elif pins:
         listings = flashinfer.list_pinned_families(tree, pins, families, note)
     else:
@@ -184,6 +192,11 @@ def _report_skipped_files(tree: Tree, listings: Sequence[Listing], summary: Note
         summary(f"  {path} is a link to a folder, which is not followed")
 
 
+def _has_only_modules(tree: Tree) -> bool:
+    others = flashinfer.find_folders, tensorrt_llm.find_headers, aiter.find_files
+    return bool(find_modules(tree)) and not any(find(tree) for find in others)
+
+
 def _list_tree(tree: Tree, note: Note) -> list[Listing]:
     if flashinfer.is_release(tree):
         return flashinfer.list_families(tree, note)
@@ -194,8 +207,9 @@ def _list_tree(tree: Tree, note: Note) -> list[Listing]:
     if flashinfer.find_folders(tree):  # This comes last, as any project may have a `checksums.txt`.
         return flashinfer.list_families(tree, note)
     raise InputError(
-        f"{tree.location} has nothing to import: no checksums.txt (FlashInfer), kernelMetaInfo.h, "
-        "fmha_cubin.h or xqa_kernel_cubin.h (TensorRT-LLM), or hsa/gfx*/ (aiter)"
+        f"{tree.location} has nothing to import: no checksums.txt or NAME/NAME.so (FlashInfer), "
+        "kernelMetaInfo.h, fmha_cubin.h or xqa_kernel_cubin.h (TensorRT-LLM), "
+        "or hsa/gfx*/ (aiter)"
     )
 
 

@@ -97,7 +97,11 @@ def run(args: argparse.Namespace) -> int:
                 summary=tell,
             )
         )
-        results = publish(drafts, args.store, args.manifest, args.effort, blob_store=mirror)
+        # An op needs one host module, so each has a block to itself.
+        alone = {row.sha256: row.sha256 for one in drafts for row in one.contents.rows if row.host}
+        results = publish(
+            drafts, args.store, args.manifest, args.effort, mirror, group=lambda s: alone.get(s, "")
+        )
     if old and not args.family:
         new = {result.family: result.pin for result in results}
         dropped, remarks = find_dropped(old, new, [args.store], settings)

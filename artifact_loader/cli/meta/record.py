@@ -1,4 +1,4 @@
-"""Run a command, and publish and pin the Triton kernels that it launches.
+"""Run a command, and publish and pin the Triton kernels and FlashInfer modules that it uses.
 
 The command follows `--`. With none, only what --used and --arch ask for is built, on any machine.
 """

@@ -1,4 +1,7 @@
-"""Show the settings, the stores, the driver and GPUs, and which families each GPU can run."""
+"""Show the settings, the stores, the driver and GPUs, and which families each GPU can run.
+
+It also says whether the installed FlashInfer is the one that the families are of.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,9 @@ from typing import Any
 
 from artifact_loader.cli.output import add_manifests_option, chosen_manifests, report
 from artifact_loader.cli.selecting import labels
+from artifact_loader.flashinfer.checking import compare_tables
+from artifact_loader.flashinfer.inputs import holds_modules
+from artifact_loader.flashinfer.layout import is_flashinfer
 from artifact_loader.manifest import Manifest
 from artifact_loader.registry import Registry
 from artifact_loader.settings import Settings, read_settings
@@ -23,7 +29,7 @@ from artifact_loader.sync.sources import Sources
 from artifact_loader.transports import without_secrets
 from artifact_loader.transports.base import Missing, Store
 from kernel_meta.arch import Device, driver_version_text
-from kernel_meta.errors import ArtifactError, LaunchError
+from kernel_meta.errors import ArtifactError, InputError, LaunchError
 from kernel_meta.formatting import format_size
 from kernel_meta.hosts import unmet_needs
 from kernel_meta.resolve.resolver import Resolver
@@ -79,7 +85,25 @@ def _try_manifests(
         label: attempt(label, partial(_family, name, pinned[name, pin], sources, devices))
         for label, (name, pin) in zip(labels(pinned), pinned, strict=True)
     }
-    return {"manifest": signatures, "stores": stores, "families": families}
+    found = {"manifest": signatures, "stores": stores, "families": families}
+    installed = {
+        label: verdict
+        for label, (name, pin) in zip(labels(pinned), pinned, strict=True)
+        if label not in problems
+        and (verdict := attempt(label, partial(_flashinfer, name, pinned[name, pin], sources)))
+    }
+    return found | ({"installed FlashInfer": installed} if installed else {})
+
+
+def _flashinfer(name: str, manifest: Manifest, sources: Sources) -> str:
+    table = sources.families(manifest, [name])[0].table
+    if not (is_flashinfer(table) or holds_modules(table)):
+        return ""
+    mismatches = compare_tables([table])
+    text = "; ".join(mismatch.text for mismatch in mismatches)
+    if any(mismatch.is_certain for mismatch in mismatches):
+        raise InputError(text)
+    return text or "matches"
 
 
 def _settings(settings: Settings) -> dict[str, str]:

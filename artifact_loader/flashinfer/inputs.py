@@ -1,0 +1,162 @@
+"""What decides a FlashInfer module: its flags, and every file that its compilers read.
+
+No name here holds an install path. A file is named from a root, such as `$flashinfer`, that each
+process finds for itself. The compilers' own headers, and TVM-FFI's, are no inputs.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from artifact_loader.family import Entry
+from kernel_meta.table import Table
+
+PACKAGE = "$flashinfer"
+_FLAG = "flag"
+_VARIABLES = (
+    *(f"FLASHINFER_EXTRA_{kind}FLAGS" for kind in ("C", "CUDA", "LD")),
+    *(f"NVCC_{place}_FLAGS" for place in ("PREPEND", "APPEND")),
+)
+# These two add flags of their own to every command.
+_FLAG_SOURCES = ("jit/cpp_ext.py", "compilation_context.py")
+_GENCODE = re.compile(r"-gencode=arch=compute_(\d+[af]?),code=sm_\1")
+_PATH = re.compile(r"(?<!\S)(-I|-L|-isystem=?|-Wl,-rpath[,=])?(/\S*)")
+_NAMED_CHANGES = 3
+
+
+class Build:
+    """It describes one `JitSpec`, and runs no compiler to do so."""
+
+    def __init__(self, spec: Any) -> None:
+        package, environment = sys.modules["flashinfer"], sys.modules["flashinfer.jit.env"]
+        self.module, self.version = str(spec.name), str(package.__version__)
+        self._own_roots = {
+            PACKAGE: os.path.realpath(package.__path__[0]),
+            "$generated": os.path.realpath(environment.FLASHINFER_GEN_SRC_DIR),
+            "$cubins": os.path.realpath(environment.FLASHINFER_CUBIN_DIR),
+        }
+        self.roots = dict(self._own_roots)
+        self._named_files = {f"{PACKAGE}/{name}" for name in _FLAG_SOURCES}
+
+        archs = sorted(environment.CompilationContext().TARGET_CUDA_ARCHS)
+        visible = [f"sm_{major}{minor}" for major, minor in archs]
+        cuda = spec.extra_cuda_cflags or []
+        stated = {f"sm_{found[1]}" for found in map(_GENCODE.fullmatch, cuda) if found}
+        self.targets = sorted(stated or visible)
+
+        added = {name: os.environ.get(name, "").split() for name in _VARIABLES}
+        self.has_default_flags = not (
+            any(added.values())
+            or "--device-debug" in cuda
+            or os.environ.get("FLASHINFER_JIT_LINEINFO") == "1"
+        )
+        groups = {
+            "source": map(os.path.realpath, spec.sources),
+            "include": map(os.path.realpath, spec.extra_include_dirs or ()),
+            "c++": spec.extra_cflags or (),
+            "nvcc": [flag for flag in cuda if not _GENCODE.fullmatch(flag)],
+            "link": [*(spec.extra_ldflags or ()), "device" * spec.needs_device_linking],
+            "torch": [f"cxx11_abi={int(sys.modules['torch']._C._GLIBCXX_USE_CXX11_ABI)}"],
+            **added,
+        }
+        self.flags = [
+            f"{group}:{self._name(flag) if group in ('source', 'include') else self._word(flag)}"
+            for group, flags in groups.items()
+            for flag in flags
+            if flag and not flag.startswith("--threads=")
+        ]
+        for source, flags in (getattr(spec, "extra_cuda_cflags_by_source", None) or {}).items():
+            own = [self._word(flag) for flag in flags if not flag.startswith("--threads=")]
+            self.flags.append(" ".join([f"{self._name(str(source))}:", *own, *visible]))
+
+    def inputs(self, read: Iterable[str], toolchain: Iterable[str]) -> list[str]:
+        """Gives a line for each flag, and for each file that was `read` outside the toolchain."""
+        own, theirs = _prefixes(self._own_roots.values()), _prefixes(toolchain)
+        names = self._named_files | {
+            self._from_nearest_root(path)
+            for path in read
+            if path.startswith(own) or not os.path.realpath(path).startswith(theirs)
+        }
+        files = [f"{_hash(name, self.roots)} {name}" for name in sorted(names)]
+        return [*(f"{_FLAG} {flag}" for flag in self.flags), *files]
+
+    def difference(self, entry: Entry) -> str:
+        """Says why the entry is not this build, or gives "" if it is."""
+        if entry["flashinfer"] != self.version:
+            return f"it is of FlashInfer {entry['flashinfer']}, and this is {self.version}"
+        if not entry["source"]:
+            return "" if self.has_default_flags else "it was imported, and a variable adds flags"
+        if not set(str(entry["targets"]).split()).issuperset(self.targets):
+            return f"it was built for {entry['targets']}, not for {' '.join(self.targets)}"
+        inputs = read_inputs(entry.family.table, str(entry["source"]))
+        if entry["flags"] == digest(self.flags):
+            return changed_files(inputs, self.roots)
+        recorded = {text for kind, text in inputs if kind == _FLAG}
+        sides = set(self.flags) - recorded, recorded - set(self.flags)
+        here, there = (" ".join(sorted(side)) or "none" for side in sides)
+        return f"flags: {here} here, {there} recorded" if any(sides) else "its flags' order differs"
+
+    def _word(self, flag: str) -> str:
+        return _PATH.sub(lambda found: (found[1] or "") + self._name(found[2]), flag)
+
+    def _name(self, path: str) -> str:
+        """A folder outside FlashInfer's becomes a root, which is named by its turn."""
+        path = os.path.realpath(path)
+        is_file = os.path.isfile(path)
+        if not f"{path}/".startswith(_prefixes(self.roots.values())):
+            self.roots[f"${len(self.roots)}"] = os.path.dirname(path) if is_file else path
+        name = self._from_nearest_root(path)
+        if is_file:
+            self._named_files.add(name)
+        return name
+
+    def _from_nearest_root(self, path: str) -> str:
+        names = (f"{name}/{os.path.relpath(path, root)}" for name, root in self.roots.items())
+        return min(names, key=lambda name: name.count("/.."))
+
+
+def holds_modules(table: Table) -> bool:
+    return table.about.get("format") == "flashinfer-modules"
+
+
+def digest(lines: Iterable[str]) -> str:
+    return _short_hash("\0".join(lines).encode())
+
+
+def read_inputs(table: Table, source: str) -> list[tuple[str, str]]:
+    """Gives a hash and a name for each file, and "flag" and a text for each flag.
+
+    Modules share most headers, so a table numbers each line once and has a set of bits for a build.
+    """
+    bits = int(table.about.get("builds", {}).get(source, "0"), 16)
+    numbered = table.about.get("inputs", {}).items()
+    lines = (line.partition(" ") for line, number in numbered if bits >> number & 1)
+    return [(kind, text) for kind, _, text in lines]
+
+
+def changed_files(inputs: Iterable[tuple[str, str]], roots: Mapping[str, str]) -> str:
+    changed = [name for was, name in inputs if was != _FLAG and was != _hash(name, roots)]
+    more = f" and {len(changed) - _NAMED_CHANGES} more" * (len(changed) > _NAMED_CHANGES)
+    return f"{', '.join(changed[:_NAMED_CHANGES])}{more} changed" if changed else ""
+
+
+def _hash(name: str, roots: Mapping[str, str]) -> str:
+    root, _, rest = name.partition("/")
+    try:
+        with open(f"{roots[root]}/{rest}", "rb", buffering=0) as file:
+            return _short_hash(file.readall())
+    except (OSError, KeyError):
+        return "absent"
+
+
+def _short_hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def _prefixes(folders: Iterable[str]) -> tuple[str, ...]:
+    return tuple(os.path.join(folder, "") for folder in folders)
