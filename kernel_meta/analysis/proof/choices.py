@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from kernel_meta import expression
 from kernel_meta.analysis.proof import terms as t
 from kernel_meta.analysis.proof.calls import Calls, Demand, names_in
-from kernel_meta.analysis.proof.launches import EntryLaunch
+from kernel_meta.analysis.proof.launches import EntryLaunch, launch_facts
 from kernel_meta.analysis.proof.terms import FALSE, TRUE, Span, Term
 from kernel_meta.analysis.requests import without_binary
 from kernel_meta.analysis.subtables import Group
@@ -120,8 +120,7 @@ class Prover:
 
     def kernel_facts(self, number: int) -> tuple[Any, ...]:
         """What a launch depends on in an entry's kernels."""
-        kernels = self.table.kernels(number)
-        return tuple(kernel._replace(symbol="", sha256="", registers=0) for kernel in kernels)
+        return tuple(map(launch_facts, self.table.kernels(number)))
 
     def _make_calls(self, values: tuple[Any, ...], listed: Listed) -> Calls:
         return Calls(self.signature, dict(values), dict(listed), self._contiguous)

@@ -36,6 +36,11 @@ def max_threads(kernel: Kernel) -> int:
     return min(limit, _BLOCK_REGISTERS // registers // _THREAD_STEP * _THREAD_STEP)
 
 
+def launch_facts(kernel: Kernel) -> Kernel:
+    """Gives only what a launch depends on, so that kernels which launch alike are equal."""
+    return kernel._replace(symbol="", sha256="", registers=0, threads=max_threads(kernel))
+
+
 class EntryLaunch:
     def __init__(self, calls: Calls, launch: Launch, columns: Mapping[str, int | str]) -> None:
         assert calls.signature
