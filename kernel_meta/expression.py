@@ -13,7 +13,7 @@ import operator
 import os
 import struct
 import threading
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
 from kernel_meta import limits
@@ -161,13 +161,6 @@ def names(node: Node) -> frozenset[str]:
     if isinstance(node, Operation):
         return frozenset().union(*map(names, node.operands))
     return frozenset([node] if isinstance(node, str) else [])
-
-
-def walk(node: Node) -> Iterator[Node]:
-    yield node
-    if isinstance(node, Operation):
-        for operand in node.operands:
-            yield from walk(operand)
 
 
 def as_integer(value: int | str) -> int:

@@ -8,9 +8,9 @@ from __future__ import annotations
 import bisect
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar, overload
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar
 
 from kernel_meta import limits
 from kernel_meta.arch import parse_target
@@ -110,8 +110,8 @@ class Table:
         return self._row_count
 
     @property
-    def rows(self) -> Sequence[Row]:
-        return _Rows(self)
+    def rows(self) -> list[Row]:
+        return list(map(self.row, range(len(self))))
 
     @property
     def targets(self) -> Sequence[str]:
@@ -215,7 +215,7 @@ class Table:
         return Contents(
             self.name,
             list(self.columns.values()),
-            list(self.rows),
+            self.rows,
             self.blobs,
             self.files,
             self.call,
@@ -269,26 +269,6 @@ class Table:
             parse_host(needs)
 
 
-class _Rows(Sequence[Row]):
-    def __init__(self, table: Table) -> None:
-        self._table = table
-
-    def __len__(self) -> int:
-        return len(self._table)
-
-    def __iter__(self) -> Iterator[Row]:
-        return map(self._table.row, range(len(self)))
-
-    @overload
-    def __getitem__(self, at: int) -> Row: ...
-    @overload
-    def __getitem__(self, at: slice) -> list[Row]: ...
-    def __getitem__(self, at: int | slice) -> Row | list[Row]:
-        if isinstance(at, slice):
-            return [self._table.row(number) for number in range(len(self))[at]]
-        return self._table.row(range(len(self))[at])
-
-
 def _read_header(data: bytes) -> tuple[int, Any, int]:
     first_line = re.match(MAGIC + rb"(\d{1,9})\n", data)
     if not first_line:
@@ -304,9 +284,8 @@ def _read_header(data: bytes) -> tuple[int, Any, int]:
 
 def _column(spec: Any) -> Column:
     column = Column(**spec)
-    if column.type not in COLUMN_TYPES or {type(column.name), type(column.default_from or "")} != {
-        str
-    }:
+    names = column.name, column.default_from or ""
+    if column.type not in COLUMN_TYPES or not all(type(name) is str for name in names):
         raise ValueError(f"bad column {spec!r}")
     default = None if column.default is None else column.coerce(column.default)
     return column._replace(default=default, prefer=tuple(map(column.coerce, column.prefer)))

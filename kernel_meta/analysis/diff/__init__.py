@@ -10,7 +10,7 @@ from kernel_meta.analysis.diff.entries import (
     file_changes,
     rebuilt_rows,
     rows_change,
-    shift_changes,
+    shift_change,
     unseen_rebuilds,
 )
 from kernel_meta.analysis.diff.pairing import Pairing
@@ -55,7 +55,7 @@ def _changes(old: Table, new: Table, counts: dict[str, int]) -> list[Change]:
     counts["moved"] = sum(len(answers.moved) for answers in forms)
     counts["changed"] = len(pairing.successors)
     changes = [change for answers in forms for change in answers.changes()]
-    changes += [*shift_changes(pairing), *declared_changes(old, new)]
+    changes += [*(shift_change(pairing, s) for s in pairing.shifts), *declared_changes(old, new)]
     served = {one.old_row for form in forms for one in (*form.lost, *form.unproved, *form.moved)}
     for kind, table, numbers in (
         ("added", new, pairing.added),

@@ -64,12 +64,7 @@ def rebuilt_rows(pairing: Pairing) -> list[int]:
     )
 
 
-def shift_changes(pairing: Pairing) -> Iterator[Change]:
-    for shift in pairing.shifts:
-        yield _shift_change(pairing, shift)
-
-
-def _shift_change(pairing: Pairing, shift: Shift) -> Change:
+def shift_change(pairing: Pairing, shift: Shift) -> Change:
     old, new = pairing.old.table, pairing.new.table
     lines = []
     for name in shift.names:

@@ -30,11 +30,11 @@ class Outcome:
     def __init__(self, requirement: Requirement, subject: Subject) -> None:
         self.requirement, self.resolver, self._subject = requirement, subject.resolver, subject
         try:
-            self._walk = Walk(requirement, bind_axes(requirement, subject.resolver), subject)
+            self.walk = Walk(requirement, bind_axes(requirement, subject.resolver), subject)
         except RequestError as error:
             raise InputError(f"{requirement.where}: {error}") from None
-        self.lengths = {axis.name: sum(map(len, axis.classes)) for axis in self._walk.trees.axes}
-        self.counts: Counter[Verdict] = self._walk.trees.count(self._walk.tree)
+        self.lengths = {axis.name: sum(map(len, axis.classes)) for axis in self.walk.trees.axes}
+        self.counts: Counter[Verdict] = self.walk.trees.count(self.walk.tree)
         self.cells = self.counts.total() - self.counts[Verdict.EXCLUDED]
         self.failed_cells = sum(self.counts[one] for one in FAULTS if self.is_error(one))
         if not self.cells:
@@ -67,11 +67,8 @@ class Outcome:
         return sizes, risk.why
 
     def boxes(self, verdict: Verdict) -> Iterator[Box]:
-        for box in self._walk.trees.boxes(self._walk.tree, verdict):
+        for box in self.walk.trees.boxes(self.walk.tree, verdict):
             yield {name: box[name] for name in self.requirement.axes}
-
-    def fitting_rows(self) -> set[int]:
-        return self._walk.fitting_rows()
 
 
 class Check(NamedTuple):
@@ -84,9 +81,8 @@ class Check(NamedTuple):
         selected: dict[str, set[int]] = {}
         for outcome in self.outcomes:
             if outcome.requirement.kind == "require":
-                selected.setdefault(outcome.requirement.family, set()).update(
-                    outcome.fitting_rows()
-                )
+                rows = selected.setdefault(outcome.requirement.family, set())
+                rows |= outcome.walk.fitting_rows()
         return {family: sorted(rows) for family, rows in selected.items()}
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
@@ -40,6 +41,7 @@ class Term:
         return self.span[0] >= 0 and self.span[1] <= 1
 
 
+_serial = operator.attrgetter("serial")
 _serials = itertools.count()
 _terms: weakref.WeakValueDictionary[object, Term] = weakref.WeakValueDictionary()
 
@@ -321,10 +323,6 @@ def _made(kind: Kind, data: Any, operands: tuple[Term, ...], values: Span) -> Te
     if (term := _terms.get(key)) is None:
         term = _terms[key] = Term(kind, data, operands, values)
     return term
-
-
-def _serial(term: Term) -> int:
-    return term.serial
 
 
 FALSE, TRUE = constant(0), constant(1)
