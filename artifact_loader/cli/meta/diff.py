@@ -18,11 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from artifact_loader.manifest import read_manifest
-    from artifact_loader.review.comparing import (
-        compare_manifests,
-        entries_without_hash,
-        manifest_at,
-    )
+    from artifact_loader.review.comparing import compare_manifests, entries_without_hash
     from artifact_loader.settings import read_settings
     from kernel_meta.analysis.diff import formats
     from kernel_meta.analysis.diff.changes import unseen_text
@@ -32,7 +28,12 @@ def run(args: argparse.Namespace) -> int:
     if args.markdown and args.json:
         raise UsageError("give --markdown or --json, not both")
     new = read_manifest(args.manifests[-1])
-    old = manifest_at(args.rev, new.path) if args.rev else read_manifest(args.manifests[0])
+    if args.rev:
+        from artifact_loader.review.revisions import manifest_at
+
+        old = manifest_at(args.rev, new.path)
+    else:
+        old = read_manifest(args.manifests[0])
     families = compare_manifests(old, new, read_settings())
     if args.json:
         print_json(formats.as_json(families))
