@@ -85,9 +85,9 @@ class Builder(ABC):
 
 
 class _Task(NamedTuple):
-    builder: Builder
-    request: Json
-    where: str
+    request: Any
+    where: str = ""
+    builder: Any = None
 
 
 def run_builds(
@@ -99,7 +99,7 @@ def run_builds(
     for builder, job in jobs:
         request = builder.request(job)
         requests.append(sha256_of(repr(request).encode()))
-        tasks.setdefault(requests[-1], _Task(builder, request, job.where))
+        tasks.setdefault(requests[-1], _Task(request, job.where, builder))
     with _children() as (pool, ask):
 
         def key_of(task: _Task) -> str:
@@ -127,6 +127,18 @@ def run_builds(
         return builder.finish(job, *kept)
 
     return [partial(read, *work, keys[at]) for work, at in zip(jobs, requests, strict=True)]
+
+
+def map_in_children(function: Callable[[Any], T], requests: Sequence[Any], crashed: T) -> list[T]:
+    """A crash costs only the request that caused it. `function` must raise nothing."""
+    with _children() as (pool, ask):
+
+        def answer(request: Any) -> Any:
+            with suppress(BuildError):
+                return ask(function, _Task(request))
+            return crashed
+
+        return list(pool.map(answer, requests))
 
 
 def _load(cache: Cache, key: str) -> tuple[bytes, Json] | None:
@@ -170,10 +182,10 @@ class _Child:
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = False
         self._lock = threading.Lock()
-
-    def _start(self) -> subprocess.Popen[bytes]:
         self._folder = tempfile.TemporaryDirectory(prefix="artifact-loader-build-")
         self._log = Path(self._folder.name, "log")
+
+    def _start(self) -> subprocess.Popen[bytes]:
         self._connection, theirs = Pipe()
         # Our own variables would have the child serve recorded kernels in place of compiling.
         kept = {k: v for k, v in os.environ.items() if not k.startswith("ARTIFACT_LOADER_")}
@@ -200,6 +212,8 @@ class _Child:
             result: T | ArtifactError = self._connection.recv()
         except (EOFError, OSError):
             result = BuildError(f"the compiler ended with status {process.wait()}")
+            with self._lock:
+                self._process = None
         if isinstance(result, ArtifactError):
             with self._lock:
                 said = "" if self._closed else self._log.read_text(errors="replace")
@@ -213,7 +227,7 @@ class _Child:
                 if self._process.poll() is None:
                     os.killpg(self._process.pid, signal.SIGKILL)  # The group holds its assembler.
                 self._process.wait()
-                self._folder.cleanup()
+            self._folder.cleanup()
 
 
 def serve(descriptor: str) -> None:

@@ -269,3 +269,10 @@ def test_a_signal_ends_the_compilers_and_leaves_no_litter(project, tmp_path):
         with pytest.raises(BrokenPipeError):
             header.write(b"\n")
     assert list(scratch.iterdir()) == []
+
+
+def test_a_crash_costs_only_the_request_that_caused_it():
+    sources = ["1", "__import__('os')._exit(3)"] * (compiling.worker_count() + 1)
+    assert compiling.map_in_children(eval, sources, "crashed") == [1, "crashed"] * (
+        len(sources) // 2
+    )
