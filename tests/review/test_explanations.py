@@ -273,3 +273,19 @@ def test_an_output_replaces_only_its_own_kind(command, words):
         1,
     ]
     assert Path("notes").read_text() == "mine"
+
+
+def test_registers_limit_a_block(command):
+    def pin_using(manifest, registers):
+        launch = {"kernels": [{"grid": [1], "block": ["heads"], "params": ["q"]}]}
+        row = make_row()
+        kernels = (row.kernels[0]._replace(registers=registers, threads=0),)
+        rows = [row._replace(launch=launch, kernels=kernels)]
+        pin(manifest, rows, call={"args": [TENSOR]}, sizes=["heads", "q_len"])
+
+    pin_using("old.toml", 64)
+    pin_using("new.toml", 65)
+    Path("requirements.toml").write_text(REQUIRE + "heads = 1024")
+    assert [command("check", "-m", f"{one}.toml")[0] for one in ("old", "new")] == [0, 1]
+    code, said = command("diff", "old.toml", "new.toml", "--fail-on-breaking")[:2]
+    assert code == 1 and "at most 896 threads in a block" in said

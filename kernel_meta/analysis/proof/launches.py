@@ -63,6 +63,15 @@ class EntryLaunch:
             if demand.holds is FALSE and applies is not FALSE:
                 yield demand.text
 
+    def hopper_features(self) -> Iterator[str]:
+        """Gives what its kernels ask for that no older chip has."""
+        for described in self._launch.kernels:
+            if self._value(described.when).term is not FALSE:
+                if any(self._value(size).term.span[0] > 1 for size in described.cluster or ()):
+                    yield "clusters"
+                if any(f.kind == "tensor_map" for p in described.params for f in p.fields):
+                    yield "tensor maps"
+
     def _when_demanded(
         self, kernels: Sequence[Kernel], shared_limit: int | None
     ) -> Iterator[tuple[Term, Demand]]:
