@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 _MAX_CACHED_REQUESTS = 16384
 _PRELOAD_THREADS = 8
 _torch_ops: dict[tuple[str, str], Callable[..., Any]] = {}
-"""By name and pin. torch's ops belong to the process, however many registries it opens."""
+"""The keys are names and pins. torch's ops belong to the process, and not to a registry."""
 
 
 class Entry:
@@ -68,12 +68,12 @@ class Entry:
 
     @property
     def is_published(self) -> bool:
-        """False if its source listed it, but had no binary for it."""
+        """This is false if its source listed it, but had no binary for it."""
         return all(self.family.table.blob(kernel.sha256) for kernel in self.row.kernels)
 
     @property
     def is_local(self) -> bool:
-        """Whether it can be read with no download."""
+        """This is true if it can be read with no download."""
         family = self.family
         return all(family.fetcher.is_local(family.pinned, k.sha256) for k in self.row.kernels)
 
@@ -109,7 +109,7 @@ class Entry:
 
 
 class Support(NamedTuple):
-    """True if a request resolves to an entry that was published with its binary."""
+    """It is true if a request resolves to an entry that was published with its binary."""
 
     entry: Entry | None
     availability: Literal["local", "remote", "absent"]
@@ -212,7 +212,7 @@ class Family:
             return self._resolve(**request)
 
     def supports(self, /, **request: Any) -> Support:
-        """As `resolve`, but a miss, or no GPU, is an answer. Only the table is ever fetched."""
+        """It is like `resolve`, but a miss or no GPU is an answer. It fetches only the table."""
         try:
             entry = self.resolve(**request)
         except (KernelNotFound, AmbiguousRequest, LaunchError) as error:
@@ -242,7 +242,7 @@ class Family:
         return explaining.Explanation(entry, reason, request, launches)
 
     def select(self, /, arch: object = None, **request: Any) -> list[Entry]:
-        """Every entry that fits. What is left out, `arch` too, may have any value."""
+        """Gives every entry that fits. What is left out, `arch` too, may have any value."""
         rows = self.resolver.matching(request, None if arch is None else parse_device(arch))
         return list(map(self.entry, row_numbers(rows)))
 

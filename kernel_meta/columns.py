@@ -21,11 +21,11 @@ class Column(NamedTuple):
     tuning: bool = False
     """A tuning column changes only speed, so a request may leave it out."""
     default: Value | None = None
-    """Stands in when a request leaves out a column that changes the result."""
+    """This stands in when a request leaves out a column that changes the result."""
     prefer: tuple[Value, ...] = ()
-    """Values of a tuning column, best first."""
+    """These are values of a tuning column, best first."""
     default_from: str | None = None
-    """In place of a default: the column whose value stands in, as `dtype` may for `kv_dtype`."""
+    """This column's value stands in as the default, as `dtype` may for `kv_dtype`."""
 
     def coerce(self, value: Any) -> Value:
         """The value as the table holds it, from a Python value or the text of one."""

@@ -229,7 +229,7 @@ def specialize(node: Node, constants: Mapping[str, int], shares: Container[str])
 
 
 def is_share(node: Node, shares: Container[str]) -> bool:
-    """Whether it is made of `sm_count` and constants alone, or by dividing such a number."""
+    """Tells whether it is made of `sm_count` and constants alone, or by dividing such a number."""
     if not isinstance(node, Operation):
         return node in shares
     varying = [operand for operand in node.operands if names(operand)]

@@ -71,7 +71,7 @@ class Row(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """Everything that a pin covers."""
+    """This is everything that a pin covers."""
 
     name: str
     columns: Sequence[Column]

@@ -29,7 +29,7 @@ NO_DIGEST = 0xFFFFFFFF
 ABSENT_SIZE = -1
 HOST_FIELD = "host needs"  # No column can have this name.
 ROW_FIELDS = ("arch", "guard", "min_driver", HOST_FIELD, "shared_kib")
-"""Stored like columns, and ahead of them."""
+"""These are stored like columns, and ahead of them."""
 
 _BLOB_SIZES = range(limits.BLOB_BYTES + 1)
 
@@ -154,7 +154,7 @@ class Table:
 
     @cached_property
     def has_binaries(self) -> bool:
-        """False for a table that was imported alone."""
+        """This is false for a table that was imported alone."""
         return any(size != ABSENT_SIZE for size in self._blob_size)
 
     def rows_without_binary(self) -> list[int]:
@@ -165,7 +165,7 @@ class Table:
     @cached_property
     @_decoding
     def blobs(self) -> list[Blob]:
-        """Every blob that was present at publishing, in order of hash."""
+        """Gives every blob that was present at publishing, in order of hash."""
         targets = {text: self._text(text) for text in set(self._blob_arch)}
         return [
             Blob(sha256, _BLOB_SIZES.index(size), targets[text])
@@ -177,7 +177,7 @@ class Table:
 
     @cached_property
     def digests(self) -> list[str]:
-        """Every hash, by `blob_number`. Those of absent files are among them."""
+        """Gives every hash, by `blob_number`. Those of absent files are among them."""
         return self._digests.hex(" ", DIGEST_BYTES).split()
 
     def blob(self, sha256: str) -> Blob | None:
@@ -200,7 +200,7 @@ class Table:
     @cached_property
     @_decoding
     def files(self) -> dict[str, str]:
-        """Path to sha256. A path whose hash has no blob was listed by the source but absent."""
+        """Maps paths to hashes. A path whose hash has no blob was listed, but absent."""
         pairs = zip(self._file_path, self._file_digest, strict=True)
         return {self._text(path): self._digest(digest) for path, digest in pairs}
 

@@ -24,7 +24,7 @@ _TYPE_WORDS = {
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """UTF-8 with or without a BOM; any line ending reads as a newline."""
+    """Reads UTF-8 with or without a BOM. Any line ending reads as a newline."""
     try:
         with open(path, encoding="utf-8-sig") as file:
             text = file.read(limits.TEXT_FILE_BYTES + 1)

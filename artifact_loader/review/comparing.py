@@ -57,7 +57,7 @@ def entries_without_hash(manifest: Manifest, settings: Settings) -> int:
 
 
 def _download_bytes(old: Family | None, new: Family, blobs: frozenset[str]) -> int | None:
-    """For a user who has pulled all of the old pin."""
+    """It assumes that the user has pulled all of the old pin."""
     index = _index(new)
     if index is None:
         return None

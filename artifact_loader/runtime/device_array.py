@@ -25,7 +25,7 @@ def numpy_dtypes() -> dict[str, Any]:
 
 
 class DeviceArray:
-    """Contiguous and uninitialised. Copying and freeing it wait for all of the GPU's work."""
+    """It is contiguous and uninitialised. Copying and freeing it wait for all the GPU's work."""
 
     def __init__(self, shape: Sequence[int], dtype: object, gpu: Gpu | None = None) -> None:
         self.shape = tuple(shape)

@@ -20,7 +20,7 @@ class Framework:
     """Any producer of DLPack tensors. Its calls run on the default stream."""
 
     has_streams = False
-    """Whether it reuses freed memory only after the work on its `current_stream`."""
+    """If this is true, it reuses freed memory only after the work on its `current_stream`."""
 
     def current_stream(self, device: int) -> int:
         return 0
@@ -37,7 +37,7 @@ class Framework:
         return self.share(tensor, stream)
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str, stream: int | None) -> Any:
-        """Memory that is safe to use on `stream`, which is None for the current one."""
+        """Gives memory that is safe to use on `stream`, which is None for the current one."""
         kind, number = like.__dlpack_device__()
         return DeviceArray(shape, dtype, Gpu(ROCM if kind == ROCM else CUDA, number))
 

@@ -39,6 +39,6 @@ def current_device() -> Device:
 
 
 def devices() -> list[Device]:
-    """Every GPU of the current one's kind. Raises LaunchError, with the cause, if there is none."""
+    """Gives every GPU of the current one's kind, or raises LaunchError with the cause."""
     kind = current_gpu().kind
     return [Gpu(kind, number).describe() for number in range(_runner.device_count(kind))]

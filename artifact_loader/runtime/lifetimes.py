@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.001
 _MAX_IDLE_POLLS = 100
 
 _held: dict[tuple[int, int, int], deque[tuple[int, list[Any]]]] = {}
-"""For each GPU and stream, in order: an event, and the tensors that wait for it."""
+"""Each GPU and stream has a queue of events, each with the tensors that wait for it."""
 _lock = threading.Lock()
 _releasing = False
 

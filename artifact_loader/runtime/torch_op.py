@@ -221,7 +221,7 @@ class _Shapes(dict[str, Any]):
         return [one.name for one in self._outputs if self._size(one.when)]
 
     def outputs(self) -> dict[str, Any]:
-        """Those that the call would allocate."""
+        """Gives those that the call would allocate."""
         like = _first_tensor(self._given.values())
         made = [name for name in self.existing() if self._given.get(name) is None]
         return {one.name: self._empty(like, one) for one in self._outputs if one.name in made}

@@ -83,7 +83,7 @@ class Group(NamedTuple):
 
 
 def _interleaved(planes: Sequence[bytes]) -> bytes:
-    """Row by row, where planes are column by column."""
+    """The result goes row by row, where planes go column by column."""
     records = bytearray(sum(map(len, planes)))
     for at, plane in enumerate(planes):
         records[at :: len(planes)] = plane

@@ -41,7 +41,7 @@ class Tensor(NamedTuple):
 
     @property
     def folded_axes(self) -> list[int]:
-        """Where its shape has a `*name`, which stands for any number of dimensions."""
+        """Gives the axes with a `*name`, which stands for any number of dimensions."""
         return [axis for axis, size in enumerate(self.shape) if str(size).startswith("*")]
 
 

@@ -166,7 +166,7 @@ class CallPlan:
 
 
 def _thresholds(condition: Node) -> Iterator[tuple[Node, list[int]]]:
-    """Terms, each with values: its truth changes only where a term reaches one of its values."""
+    """Gives terms with values. Its truth changes only where a term reaches one of its values."""
     match condition:
         case int():
             pass

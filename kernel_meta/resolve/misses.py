@@ -77,7 +77,7 @@ def not_found(matcher: Matcher, device: Device | None, request: Request) -> Kern
 
 
 def nearest(matcher: Matcher, device: Device | None, request: Request) -> list[NearMiss]:
-    """Entries that fail the fewest demands, each for a different reason."""
+    """Gives entries that fail the fewest demands, each for a different reason."""
     demands = _demands(matcher, device, request)
     closest = failing_fewest(matcher.everything, [demand.rows for demand in demands])
     fields, found = matcher.table.fields, list[NearMiss]()
@@ -140,7 +140,7 @@ def _demands(matcher: Matcher, device: Device | None, request: Request) -> list[
 
 
 def _closest_values(matcher: Matcher, demand: _Demand, rows: RowSet) -> RowSet:
-    """Those of some rows whose number in this column is next to the wanted one, if any is near."""
+    """Keeps the rows whose number in this column is next to the wanted one, if any is near."""
     if rows and type(demand.wanted) is int and demand.field in matcher.columns:
         by_value = matcher.columns[demand.field]
         at = bisect.bisect(by_value.field.values, demand.wanted)

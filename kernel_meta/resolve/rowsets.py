@@ -106,7 +106,7 @@ class RowsByValue(dict[Any, RowSet]):
         return found
 
     def varies_in(self, rows: RowSet) -> bool:
-        """Whether some rows, of which there is at least one, differ in this field."""
+        """Tells whether some rows, of which there is at least one, differ in this field."""
         return self[self.field.at(rows.bit_length() - 1)] & rows != rows
 
     def _with_byte(self, plane: int, byte: int) -> RowSet:

@@ -97,7 +97,7 @@ class Answers:
             yield self._change("moved", self.moved, "served by another entry")
 
     def _alike_devices(self) -> list[list[str]]:
-        """Devices that get the same answers from both tables."""
+        """Groups the devices that get the same answers from both tables."""
         alike: dict[object, list[str]] = {}
         for device in devices_for(self._old.table):
             rows = (subtable.device_rows(device) for subtable in (self._old, self._new))
@@ -107,7 +107,7 @@ class Answers:
         return list(alike.values())
 
     def _groups(self) -> Iterator[tuple[list[Group], Group]]:
-        """Where answers may differ. Once a column is dropped, many old groups face one new one."""
+        """Gives those whose answers may differ. If a column goes, many old groups face one."""
         old_keys = self._pairing.old.keys(self._shared)
         new_keys = self._pairing.new.keys(self._shared)
         suspect = {old_keys[n] for n in self._gone} | {new_keys[n] for n in self._come}

@@ -20,7 +20,7 @@ class Change(NamedTuple):
     """Our own words and numbers. Whatever came from a table is in the lines."""
     lines: Sequence[str]
     items: Callable[[], Sequence[Mapping[str, Any]]]
-    """Everything that the lines fold."""
+    """This gives everything that the lines fold."""
     breaking: bool = False
     subject: str = ""
     """This text from a table ends the summary, and is shown however little room there is."""

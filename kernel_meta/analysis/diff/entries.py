@@ -189,7 +189,7 @@ def declared_changes(old: Table, new: Table) -> Iterator[Change]:
 
 
 def file_changes(pairing: Pairing) -> Iterator[Change]:
-    """Headers and the like. A release moves their folder, so paths count from there."""
+    """It covers headers and the like. A release moves their folder, so paths count from there."""
     old, new = pairing.old, pairing.new
     before, after = _other_files(old), _other_files(new)
     lines = [
@@ -221,7 +221,7 @@ def json_differences(old: Any, new: Any, path: str) -> Iterator[str]:
 
 
 def _by_name(value: Any) -> Mapping[str, Any] | None:
-    """A list of arguments, workspaces or kernels."""
+    """It takes a list of arguments, workspaces or kernels."""
     if isinstance(value, list) and all(isinstance(item, dict) for item in value):
         return {str(item.get("name", at)): item for at, item in enumerate(value)}
     return None

@@ -88,7 +88,7 @@ def as_markdown(families: Sequence[FamilyDiff], max_bytes: int = PULL_REQUEST_BY
 
 
 def fenced(lines: Sequence[str]) -> str:
-    """Markdown that shows the lines as they are, whatever they hold."""
+    """Gives Markdown that shows the lines as they are, whatever they hold."""
     text = "\n".join(lines)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}text\n{text}\n{fence}"

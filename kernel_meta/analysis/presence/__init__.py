@@ -77,7 +77,7 @@ class Check(NamedTuple):
     resolvers: Mapping[str, Resolver]
 
     def selected_rows(self) -> dict[str, list[int]]:
-        """For each family, the entries that fit one of its `require` cells."""
+        """Gives each family's entries that fit one of its `require` cells."""
         selected: dict[str, set[int]] = {}
         for outcome in self.outcomes:
             if outcome.requirement.kind == "require":

@@ -29,7 +29,7 @@ class Tie(NamedTuple):
 
 class Audit(NamedTuple):
     oversized: Sequence[int]
-    """Entries that need more shared memory than the chip they were built for has."""
+    """These entries need more shared memory than the chip they were built for has."""
     unreachable: Sequence[int]
     ambiguous: Sequence[Tie]
     """There is at most one for each set of column values."""

@@ -17,7 +17,7 @@ class Result(NamedTuple):
     check: Check
     findings: Sequence[Finding]
     strict: bool = False
-    """Whether warnings fail too."""
+    """If this is true, warnings fail too."""
     proved_blobs: int | None = None
 
     def fails(self, finding: Finding) -> bool:
@@ -118,7 +118,7 @@ def as_junit(result: Result) -> bytes:
 
 
 def as_annotations(result: Result, manifest_path: str) -> Iterator[str]:
-    """Workflow commands, which GitHub shows at the requirement's line."""
+    """Gives workflow commands, which GitHub shows at the requirement's line."""
     for finding in result.findings:
         source = finding.requirement
         yield annotation(

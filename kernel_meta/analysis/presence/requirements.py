@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 
 Kind = Literal["require", "forbid"]
 Written = Mapping[str, Sequence[Any]]
-"""For each name, its values and ranges as they were written."""
+"""It holds each name's values and ranges as they were written."""
 
 _KINDS: tuple[Kind, ...] = ("require", "forbid")
 _RANGE = r"\s*(-?\d{1,19})\s*\.\.\s*(-?\d{1,19})\s*"

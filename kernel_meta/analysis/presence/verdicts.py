@@ -112,7 +112,7 @@ class Trees:
         return counts
 
     def boxes(self, tree: Tree, verdict: Verdict) -> Iterator[Box]:
-        """Boxes that do not overlap and hold just the cells with this verdict."""
+        """Gives boxes that do not overlap and hold just the cells with this verdict."""
         kept = [list(range(len(axis.classes))) for axis in self.axes]
         # A value that fails everywhere gets a line of its own, and so splits no other.
         for depth, mixed in enumerate(self._mixed_classes(tree, verdict)):
@@ -143,7 +143,7 @@ class Trees:
         yield from paths(reduce(tree, 0), [])
 
     def _mixed_classes(self, tree: Tree, verdict: Verdict) -> Iterator[set[int]]:
-        """For each axis, the classes that hold a cell with another verdict."""
+        """Gives each axis's classes that hold a cell with another verdict."""
         nodes = {tree}
         for axis in self.axes:
             nodes.discard(verdict)

@@ -38,7 +38,7 @@ class Subject:
 
 
 class _Given(NamedTuple):
-    """Stands for the value that a cell gives to a column."""
+    """It stands for the value that a cell gives to a column."""
 
     name: str
 

@@ -136,7 +136,7 @@ class Prover:
 
 
 def _rivals(group: Group, device: Device, fits: Mapping[int, Term]) -> dict[int, Term]:
-    """For each row of a tier, the condition that another fits which it does not beat."""
+    """Gives, for each row of a tier, the condition that another fits which it does not beat."""
     subtable, tier = group
     if all(fit is TRUE for fit in fits.values()):
         best = subtable.best(tier, device, GuardRows(tier, 0))

@@ -130,7 +130,7 @@ class _Search:
         return spans
 
     def _to_split(self, spans: Spans, values: Mapping[Term, int]) -> Term | None:
-        """Something open under a term that the guess puts outside its span."""
+        """Finds something open under a term that the guess puts outside its span."""
         wrong = {t for t in self._terms if not _holds(spans[t], values[t])}
         waiting = [t for t in self._terms if t in wrong and wrong.isdisjoint(t.operands)]
         seen, open_terms = set(waiting), []
@@ -197,7 +197,7 @@ def _linear_facts(spans: Spans) -> Iterator[_Inequality]:
 
 
 def _implied(term: Term, result: Span, operands: list[Span]) -> Iterator[tuple[int, Span]]:
-    """Spans that the operands, by their place, must lie in for the term to lie in `result`."""
+    """Gives spans that the operands must lie in, by place, for the term to lie in `result`."""
     first, last, step = result
     low, high, stride = operands[0]
     match term.kind:
