@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from kernel_meta.analysis.proof.calls import Calls, names_in
-from kernel_meta.analysis.proof.launches import EntryLaunch, launch_facts
+from kernel_meta.analysis.proof.launches import Chip, EntryLaunch, launch_facts
 from kernel_meta.arch import parse_device, parse_target
 from kernel_meta.columns import format_values
 from kernel_meta.errors import BinaryError
 from kernel_meta.launch.call import Signature
 from kernel_meta.launch.description import read_launch
 from kernel_meta.model import Contents, Row
-
-_FIRST_SM_WITH_CLUSTERS = 90  # Tensor maps came with the same chips.
 
 
 def check_launches(contents: Contents) -> None:
@@ -40,7 +38,4 @@ def _never_met(row: Row, signature: Signature) -> Iterator[str]:
     target = parse_target(row.arch)
     # These may be meant for a later chip that has more.
     is_portable = target.ptx or target.suffix == "f"
-    shared = None if is_portable else parse_device(row.arch).shared_limit_bytes
-    yield from entry.never_met(row.kernels, shared)
-    if not (is_portable or target.is_amd) and target.number < _FIRST_SM_WITH_CLUSTERS:
-        yield from (f"{feature}, which {row.arch} lacks" for feature in entry.hopper_features())
+    return entry.never_met(row.kernels, Chip() if is_portable else Chip.of(parse_device(row.arch)))

@@ -289,3 +289,19 @@ def test_registers_limit_a_block(command):
     assert [command("check", "-m", f"{one}.toml")[0] for one in ("old", "new")] == [0, 1]
     code, said = command("diff", "old.toml", "new.toml", "--fail-on-breaking")[:2]
     assert code == 1 and "at most 896 threads in a block" in said
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"cooperative": True}, "a cooperative grid that fits the GPU"),
+        ({"grid": [2], "cluster": [2]}, "arch=sm_89: the launch needs a chip that has clusters"),
+    ],
+)
+def test_a_launch_that_asks_more_of_the_device_is_breaking(command, change, said):
+    for manifest, more in ("old.toml", {}), ("new.toml", change):
+        launch = {"kernels": [{"grid": ["q_len"], "block": [32], "params": ["q"], **more}]}
+        rows = [make_row("compute_86")._replace(launch=launch)]
+        pin(manifest, rows, call={"args": [TENSOR]}, sizes=["heads", "q_len"])
+    code, text = command("diff", "old.toml", "new.toml", "--fail-on-breaking")[:2]
+    assert code == 1 and said in text

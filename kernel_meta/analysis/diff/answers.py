@@ -11,6 +11,7 @@ from kernel_meta.analysis.diff.pairing import Key, Pairing
 from kernel_meta.analysis.proof import terms as t
 from kernel_meta.analysis.proof.calls import Calls
 from kernel_meta.analysis.proof.choices import Prover
+from kernel_meta.analysis.proof.launches import Chip
 from kernel_meta.analysis.proof.solver import Example, solve, values_at
 from kernel_meta.analysis.proof.terms import FALSE, TRUE, Term
 from kernel_meta.analysis.requests import (
@@ -101,7 +102,7 @@ class Answers:
         alike: dict[object, list[str]] = {}
         for device in devices_for(self._old.table):
             rows = (subtable.device_rows(device) for subtable in (self._old, self._new))
-            limit = device.shared_limit_bytes if self._old.table.call else None
+            limit = Chip.of(device) if self._old.table.call else None
             key = limit, *((r.usable, *r.by_specificity) for r in rows)
             alike.setdefault(key, []).append(device.arch)
         return list(alike.values())

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from kernel_meta import expression
 from kernel_meta.analysis.proof import terms as t
 from kernel_meta.analysis.proof.calls import Calls, Demand, names_in
-from kernel_meta.analysis.proof.launches import EntryLaunch, launch_facts
+from kernel_meta.analysis.proof.launches import Chip, EntryLaunch, launch_facts
 from kernel_meta.analysis.proof.terms import FALSE, TRUE, Span, Term
 from kernel_meta.analysis.requests import without_binary
 from kernel_meta.analysis.subtables import Group
@@ -114,9 +114,7 @@ class Prover:
         if calls.signature is None or (launch := self.table.launch(number)) is None:
             return ()
         values = tuple((name, self.table.fields[name].at(number)) for name in self._used)
-        return self._demands(
-            calls, id(launch), values, self.kernel_facts(number), device.shared_limit_bytes
-        )
+        return self._demands(calls, id(launch), values, self.kernel_facts(number), Chip.of(device))
 
     def kernel_facts(self, number: int) -> tuple[Any, ...]:
         """What a launch depends on in an entry's kernels."""
@@ -126,9 +124,9 @@ class Prover:
         return Calls(self.signature, dict(values), dict(listed), self._contiguous)
 
     def _make_demands(
-        self, calls: Calls, launch: int, values: Any, kernels: Any, shared_limit: int | None
+        self, calls: Calls, launch: int, values: Any, kernels: Any, chip: Chip
     ) -> tuple[Demand, ...]:
-        return EntryLaunch(calls, self._read(launch), dict(values)).demands(kernels, shared_limit)
+        return EntryLaunch(calls, self._read(launch), dict(values)).demands(kernels, chip)
 
     def _read_launch(self, key: int) -> Launch:
         assert self.signature

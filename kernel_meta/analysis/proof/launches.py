@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from kernel_meta import expression
 from kernel_meta.analysis.proof import terms as t
 from kernel_meta.analysis.proof.arithmetic import Value, translate
 from kernel_meta.analysis.proof.calls import Calls, Demand
 from kernel_meta.analysis.proof.terms import FALSE, TRUE, Term
+from kernel_meta.arch import Device, parse_target
 from kernel_meta.launch.description import EntryTrees, KernelLaunch, Launch
 from kernel_meta.launch.params import Integer, Pointer, Real, TensorMap, integer_bounds
 from kernel_meta.launch.scope import Check, Written, integer_tree, real_tree
@@ -19,12 +21,26 @@ _SM_COUNT = t.variable("sm_count", (1, 1024, 1))
 _MAX_GRID = ((1 << 31) - 1, 65535, 65535)
 _MAX_THREADS = 1024
 _MAX_CLUSTER_BLOCKS = 16
+_MAX_RESIDENT_BLOCKS = 32
 _MAX_BOX = 256
 _MAP_SETTINGS = {"swizzle": (0, 32, 64, 128), "l2_promotion": (0, 64, 128, 256)}
 _VAST = (1 << 31) - 1
 # These hold on every NVIDIA chip since sm_70, by cuda_occupancy.h.
 _BLOCK_REGISTERS, _REGISTER_STEP, _THREAD_STEP = 65536, 8, 128
 MAX_BLOCK_DEPTH = 64
+
+
+class Chip(NamedTuple):
+    """This is all that a launch depends on in a device."""
+
+    shared_bytes: int | None = None
+    has_clusters: bool = True
+    """Tensor maps came with the same chips."""
+
+    @classmethod
+    def of(cls, device: Device) -> Chip:
+        target = parse_target(device.arch)
+        return cls(device.shared_limit_bytes, not target.is_amd and target.number >= 90)
 
 
 def max_threads(kernel: Kernel) -> int:
@@ -50,30 +66,21 @@ class EntryLaunch:
         self._named = functools.cache(self._look_up)
         self._value = functools.cache(lambda written: self._translate(integer_tree(written)))
 
-    def demands(self, kernels: Sequence[Kernel], shared_limit: int | None) -> tuple[Demand, ...]:
+    def demands(self, kernels: Sequence[Kernel], chip: Chip) -> tuple[Demand, ...]:
         found = (
             demand._replace(holds=t.any_of(t.not_(applies), demand.holds))
-            for applies, demand in self._when_demanded(kernels, shared_limit)
+            for applies, demand in self._when_demanded(kernels, chip)
         )
         return tuple(demand for demand in found if demand.holds is not TRUE)
 
-    def never_met(self, kernels: Sequence[Kernel], shared_limit: int | None) -> Iterator[str]:
+    def never_met(self, kernels: Sequence[Kernel], chip: Chip) -> Iterator[str]:
         """Gives what every call that reaches it plainly fails, with no search."""
-        for applies, demand in self._when_demanded(kernels, shared_limit):
+        for applies, demand in self._when_demanded(kernels, chip):
             if demand.holds is FALSE and applies is not FALSE:
                 yield demand.text
 
-    def hopper_features(self) -> Iterator[str]:
-        """Gives what its kernels ask for that no older chip has."""
-        for described in self._launch.kernels:
-            if self._value(described.when).term is not FALSE:
-                if any(self._value(size).term.span[0] > 1 for size in described.cluster or ()):
-                    yield "clusters"
-                if any(f.kind == "tensor_map" for p in described.params for f in p.fields):
-                    yield "tensor maps"
-
     def _when_demanded(
-        self, kernels: Sequence[Kernel], shared_limit: int | None
+        self, kernels: Sequence[Kernel], chip: Chip
     ) -> Iterator[tuple[Term, Demand]]:
         """Gives each demand with the condition under which a call meets with it."""
         found = []
@@ -89,7 +96,7 @@ class EntryLaunch:
             runs = t.all_of(wanted, *(t.truth(size.term) for size in grid))
             defined = t.any_of(t.not_(wanted), t.all_of(*(size.defined for size in grid)))
             yield TRUE, Demand("a grid that can be worked out", t.all_of(when.defined, defined))
-            for demand in self._of_kernel(described, kernel, shared_limit):
+            for demand in self._of_kernel(described, kernel, chip):
                 if demand.holds is not TRUE:
                     yield runs, demand
 
@@ -117,9 +124,7 @@ class EntryLaunch:
                 found.append(Demand(f"{what} ({written}) to be at {side} {limit:,}", holds, scope))
         return found
 
-    def _of_kernel(
-        self, described: KernelLaunch, kernel: Kernel, shared: int | None
-    ) -> Iterator[Demand]:
+    def _of_kernel(self, described: KernelLaunch, kernel: Kernel, chip: Chip) -> Iterator[Demand]:
         grid = [*described.grid, 1, 1]
         for axis, most in enumerate(_MAX_GRID):
             yield from self._between(f"grid[{axis}]", grid[axis], 0, most)
@@ -131,16 +136,31 @@ class EntryLaunch:
             is_limited = axis == 2 and kernel.kind != "hsaco"
             yield from self._between("the block", size, 1, *[MAX_BLOCK_DEPTH] * is_limited)
         for what, sizes, most in (
-            ("blocks in a cluster", cluster, _MAX_CLUSTER_BLOCKS),
+            ("blocks in a cluster", cluster, _MAX_CLUSTER_BLOCKS if chip.has_clusters else 1),
             ("threads in a block", block, max_threads(kernel)),
         ):
-            count = functools.reduce(t.multiply, (self._value(size).term for size in sizes), TRUE)
-            yield Demand(f"at most {most} {what}", t.at_most(count, t.constant(most)))
-        room = shared - kernel.static_shared_bytes if shared else t.INT64[1]
+            text = f"at most {most} {what}" if most > 1 else "a chip that has clusters"
+            yield Demand(text, t.at_most(self._product(sizes), t.constant(most)))
+        if described.cooperative:
+            yield from self._of_cooperative(described, kernel)
+        room = chip.shared_bytes - kernel.static_shared_bytes if chip.shared_bytes else t.INT64[1]
         yield from self._between("shared_bytes", described.shared_bytes or 0, 0, room)
         for param in described.params:
             for _, kind, field in param.fields:
+                if kind == "tensor_map" and not chip.has_clusters:
+                    yield Demand("a chip that has tensor maps", FALSE)
                 yield from self._of_parameter(kind, field)
+
+    def _of_cooperative(self, described: KernelLaunch, kernel: Kernel) -> Iterator[Demand]:
+        """One block fits on each multiprocessor. Only the driver knows how many more do."""
+        text, blocks = "a cooperative grid that fits the GPU", self._product(described.grid)
+        yield Demand(text, t.at_most(blocks, t.add(FALSE, _SM_COUNT, _MAX_RESIDENT_BLOCKS)))
+        sizes = [*described.grid, 0, *(described.block or ()), 0, described.shared_bytes or 0]
+        unknown = self._unknown(text, [*sizes, kernel.threads, kernel.static_shared_bytes])
+        yield unknown._replace(holds=t.any_of(t.at_most(blocks, _SM_COUNT), unknown.holds))
+
+    def _product(self, sizes: Iterable[Written]) -> Term:
+        return functools.reduce(t.multiply, (self._value(size).term for size in sizes), TRUE)
 
     def _of_parameter(
         self, kind: str, field: Integer | Real | Pointer | TensorMap
