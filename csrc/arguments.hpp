@@ -133,6 +133,12 @@ class Arguments final : public PythonHost {
     return data_of(workspace_->dl_tensor);
   }
 
+  // A host module may allocate with this, which orders memory only on the framework's own stream.
+  void* allocator() const {
+    if (!first_->api || foreign_stream_) return nullptr;
+    return reinterpret_cast<void*>(first_->api->managed_tensor_allocator);
+  }
+
   // None, the one output, or a tuple of them.
   nb::object outputs() const {
     uint64_t found = 0;

@@ -1,12 +1,15 @@
 // The two callables that take tensors: one entry, and a family that picks its entry.
 
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <unordered_map>
 
 #include "arguments.hpp"
 #include "artifact_loader/op.hpp"
+#include "host_function.hpp"
 #include "rehearsal.hpp"
 
 namespace artifact_loader::python {
@@ -76,9 +79,20 @@ struct Kernel {
       fail("the tensors are on another maker's GPU than this entry was built for");
     }
     const DeviceScope scope(backend_for(device_type), arguments.device.device_id);
-    arguments.use_loader(loader);
-    op.run(arguments.call, scope, arguments.stream, arguments);
+    op.check(arguments.call);
+    launch(arguments, scope);
     return true;
+  }
+
+  void launch(Arguments& arguments, const DeviceScope& scope) {
+    if (on_host) return on_host->call(op, arguments, scope);
+    arguments.use_loader(loader);
+    op.launch(arguments.call, scope, arguments.stream, arguments);
+  }
+
+  void use_host_function(std::string name, const HostFunction::Addresses& addresses,
+                         const HostFunction::Params& params) {
+    on_host.emplace(std::move(name), addresses, params);
   }
 
   nb::object rehearse(Rehearsal::Limits limits, const nb::tuple& values, const nb::tuple& names) {
@@ -99,6 +113,7 @@ struct Kernel {
   Keywords keywords;
   nb::object loader;
   int device_type;
+  std::optional<HostFunction> on_host;
 };
 
 // Remembers the entry, or the miss, for each device, set of column values and outcome of the
@@ -138,9 +153,7 @@ class Dispatcher {
       PyErr_SetObject(miss.get().ptr(), error.ptr());
       return false;
     }
-    Kernel& kernel = *nb::inst_ptr<Kernel>(held);
-    arguments.use_loader(kernel.loader);
-    kernel.op.launch(arguments.call, scope, arguments.stream, arguments);
+    nb::inst_ptr<Kernel>(held)->launch(arguments, scope);
     return true;
   }
 
@@ -316,6 +329,7 @@ void bind_calls(nb::module_& module) {
   nb::class_<Kernel>(module, "Kernel", nb::type_slots(Collected<Kernel>::slots))
       .def(nb::init<std::string_view, std::string_view, nb::object, nb::object, int>())
       .def("load", &Kernel::load)
+      .def("use_host_function", &Kernel::use_host_function)
       .def("rehearse", &Kernel::rehearse)
       .def("as_function", as_function<Kernel>);
   nb::class_<Dispatcher>(module, "Dispatcher", nb::type_slots(Collected<Dispatcher>::slots))

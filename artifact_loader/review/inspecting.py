@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from kernel_meta.arch import parse_device, runs_on
-from kernel_meta.binaries import Image, find_kernel, read_images
+from kernel_meta.binaries import Image, find_kernel, read_images, read_module
 from kernel_meta.errors import BinaryError
+from kernel_meta.hosts import least_host, unmet_needs
 from kernel_meta.model import Kernel
 from kernel_meta.table import Table
 
@@ -27,10 +28,19 @@ class Inspector:
         images: Sequence[Image] = ()
         for number, kernel in self.users.get(sha256, ()):
             try:
+                if kernel.kind == "host":
+                    self._compare_module(number, kernel, bytes(data))
+                    continue
                 images = images or read_images(bytes(data), f"blob {sha256}")
                 self._compare(number, kernel, images)
             except BinaryError as error:
                 self.faults[number] = str(error)
+
+    def _compare_module(self, number: int, stated: Kernel, data: bytes) -> None:
+        row, module = self._table.row(number), read_module(data, f"blob {stated.sha256}")
+        if unmet := unmet_needs(module.needs, least_host(row.host)):
+            raise BinaryError(f"on the host that its entry states, it {'; '.join(unmet)}")
+        self._compare(number, stated, module.images(row.arch))
 
     def _compare(self, number: int, stated: Kernel, images: Sequence[Image]) -> None:
         arch, where = self._table.fields["arch"].at(number), f"blob {stated.sha256}"

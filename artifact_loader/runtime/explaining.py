@@ -61,7 +61,8 @@ class Explanation(NamedTuple):
             sizes = f"grid={one.grid} block={one.block}" + f" cluster={one.cluster}" * any(
                 one.cluster
             )
-            lines.append(f"kernel {one.symbol}: {sizes} shared_bytes={one.shared_bytes}")
+            kernel = f"kernel {one.symbol}: {sizes} shared_bytes={one.shared_bytes}"
+            lines.append(f"host function {one.symbol}" if self.entry.row.host else kernel)
             for kind, written, value in one.params:
                 shown = hex(value) if kind == "pointer" and value is not None else value
                 lines.append(f"  {kind} {written} = {'(allocated)' if value is None else shown}")

@@ -17,7 +17,7 @@ from kernel_meta.columns import Column, Value
 from kernel_meta.errors import KernelNotFound, LaunchError
 from kernel_meta.expression import as_integer, text_of
 from kernel_meta.launch.call_plan import CallPlan
-from kernel_meta.launch.launch_plan import launch_plan
+from kernel_meta.launch.launch_plan import host_params, launch_plan
 from kernel_meta.model import Row
 from kernel_meta.table import Table
 
@@ -91,7 +91,13 @@ def load_kernel(table: Table, row: Row, read: Read) -> Callable[..., Any]:
     kernel = _runner.Kernel(
         plan.text, launch_plan(plan, row), value_encoder(table.columns), load, kind
     )
-    kernel.load(gpu.number)
+    if row.host:
+        from artifact_loader.runtime.modules import function_addresses
+
+        params = host_params(plan, row)
+        kernel.use_host_function(row.symbol, function_addresses(row, read), params)
+    else:
+        kernel.load(gpu.number)
     return kernel.as_function()
 
 

@@ -66,11 +66,12 @@ def module_path(row: Row, read: Read) -> str:
 
 def function_addresses(row: Row, read: Read) -> list[int]:
     """Gives the entry's function, and those of TVM-FFI that the runner calls around it."""
-    library, ffi = ctypes.CDLL(_mapped(row, read).path), ctypes.CDLL(None)
+    library, ffi = ctypes.CDLL(module_path(row, read)), ctypes.CDLL(None)
     try:
         functions = [library[FUNCTION_PREFIX + row.symbol], ffi.TVMFFIEnvSetStream]
     except AttributeError:
         raise LaunchError(f"the host module {row.sha256[:12]} lacks {row.symbol}") from None
+    functions.append(ffi.TVMFFIEnvSetDLPackManagedTensorAllocator)
     functions += [ffi.TVMFFIErrorMoveFromRaised, ffi.TVMFFIObjectDecRef]
     return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
 

@@ -34,6 +34,13 @@ class Host {
   virtual void after_launch() noexcept {}
 };
 
+struct Launching {
+  explicit Launching(Host& host) : host(host) { host.before_launch(); }
+  ~Launching() { host.after_launch(); }
+
+  Host& host;
+};
+
 // A launch's sizes as they were asked for, before any check.
 struct Geometry {
   std::array<int64_t, 3> grid, block;
@@ -53,11 +60,7 @@ struct Instance {
 
   void submit(Backend& backend, const Batch& batch, Stream stream, Host& host) {
     host.after_checks();
-    struct Launching {
-      Host& host;
-      ~Launching() { host.after_launch(); }
-    } launching{host};
-    host.before_launch();
+    const Launching launching(host);
     if (graphs.launch(backend, device, batch, stream)) return;
     for (size_t at = 0; at < batch.fill_count; ++at) backend.zero(batch.fills[at], stream);
     for (size_t at = 0; at < batch.launch_count; ++at) backend.launch(batch.launches[at], stream);

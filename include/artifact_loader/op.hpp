@@ -29,6 +29,11 @@ class Op {
 
   // Checks that the call is one for this entry, and launches it.
   void run(Call& call, const DeviceScope& scope, Stream stream, Host& host) {
+    check(call);
+    launch(call, scope, stream, host);
+  }
+
+  void check(Call& call) const {
     if (&call.signature() != &signature_ && call.signature().plan != signature_.plan) {
       fail("the call was made for another signature");
     }
@@ -38,58 +43,53 @@ class Op {
     }
     call.finish();
     for (const ColumnValue& column : columns_) require_column(call, column);
-    launch(call, scope, stream, host);
   }
 
   // For a finished call whose request the resolver has matched to this entry.
   void launch(Call& call, const DeviceScope& scope, Stream stream, Host& host) {
     Instance& instance = loaded_.in(scope, host);
-    const size_t tensor_count = signature_.tensors.size();
-    uint64_t to_allocate = 0;
-    for (size_t at = 0; at < tensor_count; ++at) {
-      if (signature_.tensors[at].output) to_allocate |= uint64_t{call.lay_out_output(at)} << at;
-    }
-
-    Slots slots(program_.end());
-    std::copy_n(call.slots(), program_.first(), slots.data());
-    program_.reset(slots.data());
-    slots[sm_count_] = {instance.sm_count, Fault::kNone};
-    program_.run(slots.data());
-    demand([&] {
-      for (const Check& check : checks_) check.require(slots.data());
+    prepare(call, instance.sm_count, host, [&](const Value* slots, Memory* memories, Batch& batch) {
+      Scratch<char, 4096> buffer(buffer_bytes_);
+      Scratch<void*, 256> pointers(param_count_);
+      char* next_byte = buffer.data();
+      void** next_pointer = pointers.data();
+      demand([&] {
+        for (size_t at = 0; at < kernels_.size(); ++at) {
+          const Kernel& kernel = kernels_[at];
+          if (!kernel.when.in(slots)) continue;
+          Launch* launch = loaded_.add(batch, instance, at, kernel.geometry(slots));
+          if (!launch) continue;
+          kernel.params.pack(slots, memories, scope.backend, next_byte, next_pointer);
+          launch->params = next_pointer;
+          launch->param_bytes = {next_byte, kernel.params.buffer_bytes()};
+          next_byte += kernel.params.buffer_bytes();
+          next_pointer += kernel.params.sizes().size();
+        }
+      });
+      instance.submit(scope.backend, batch, stream, host);
     });
+  }
 
-    Batch batch;
-    Scratch<Memory, 32> memories(tensor_count + workspaces_.size());
-    for (size_t at = 0; at < tensor_count; ++at) {
-      const Call::Argument& tensor = call.tensor(at);
-      if (to_allocate >> at & 1) {
-        call.place(at, host.allocate_output(at, *tensor.memory.dtype, tensor.rank, tensor.shape));
-      }
-      memories[at] = tensor.memory;
-      if (signature_.tensors[at].zeroed)
-        add_fill(batch, tensor.memory.address, tensor.memory.bytes);
-    }
-    allocate_workspaces(slots.data(), memories.data() + tensor_count, batch, host);
-
-    Scratch<char, 4096> buffer(buffer_bytes_);
-    Scratch<void*, 256> pointers(param_count_);
-    char* next_byte = buffer.data();
-    void** next_pointer = pointers.data();
-    demand([&] {
-      for (size_t at = 0; at < kernels_.size(); ++at) {
-        const Kernel& kernel = kernels_[at];
-        if (!kernel.when.in(slots.data())) continue;
-        Launch* launch = loaded_.add(batch, instance, at, kernel.geometry(slots.data()));
-        if (!launch) continue;
-        kernel.params.pack(slots.data(), memories.data(), scope.backend, next_byte, next_pointer);
-        launch->params = next_pointer;
-        launch->param_bytes = {next_byte, kernel.params.buffer_bytes()};
-        next_byte += kernel.params.buffer_bytes();
-        next_pointer += kernel.params.sizes().size();
-      }
+  // As `launch`, for an entry that is one function on the host. `function` gets the packed
+  // parameters, and the tensors followed by the workspaces.
+  template <typename Function>
+  void call_on_host(Call& call, const DeviceScope& scope, Stream stream, Host& host, int sm_count,
+                    Function function) {
+    prepare(call, sm_count, host, [&](const Value* slots, Memory* memories, Batch& batch) {
+      Scratch<char, 4096> buffer(buffer_bytes_);
+      Scratch<void*, 256> pointers(param_count_);
+      bool wanted = false;
+      demand([&] {
+        const Kernel& kernel = kernels_.at(0);
+        wanted = kernel.when.in(slots);
+        if (wanted)
+          kernel.params.pack(slots, memories, scope.backend, buffer.data(), pointers.data());
+      });
+      host.after_checks();
+      const Launching launching(host);
+      for (size_t at = 0; at < batch.fill_count; ++at) scope.backend.zero(batch.fills[at], stream);
+      if (wanted) function(pointers.data(), memories);
     });
-    instance.submit(scope.backend, batch, stream, host);
   }
 
  private:
@@ -158,6 +158,39 @@ class Op {
       buffer_bytes_ += kernel.params.buffer_bytes();
       param_count_ += kernel.params.sizes().size();
     }
+  }
+
+  // Runs the entry's checks, and gives `use` the call's values, its memory and what must be zeroed.
+  template <typename Use>
+  void prepare(Call& call, int sm_count, Host& host, Use use) {
+    const size_t tensor_count = signature_.tensors.size();
+    uint64_t to_allocate = 0;
+    for (size_t at = 0; at < tensor_count; ++at) {
+      if (signature_.tensors[at].output) to_allocate |= uint64_t{call.lay_out_output(at)} << at;
+    }
+
+    Slots slots(program_.end());
+    std::copy_n(call.slots(), program_.first(), slots.data());
+    program_.reset(slots.data());
+    slots[sm_count_] = {sm_count, Fault::kNone};
+    program_.run(slots.data());
+    demand([&] {
+      for (const Check& check : checks_) check.require(slots.data());
+    });
+
+    Batch batch;
+    Scratch<Memory, 32> memories(tensor_count + workspaces_.size());
+    for (size_t at = 0; at < tensor_count; ++at) {
+      const Call::Argument& tensor = call.tensor(at);
+      if (to_allocate >> at & 1) {
+        call.place(at, host.allocate_output(at, *tensor.memory.dtype, tensor.rank, tensor.shape));
+      }
+      memories[at] = tensor.memory;
+      if (signature_.tensors[at].zeroed)
+        add_fill(batch, tensor.memory.address, tensor.memory.bytes);
+    }
+    allocate_workspaces(slots.data(), memories.data() + tensor_count, batch, host);
+    use(slots.data(), memories.data(), batch);
   }
 
   // The call has passed its signature by now, so what fails here is a limit of this entry.

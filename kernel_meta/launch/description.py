@@ -45,6 +45,13 @@ class KernelLaunch(NamedTuple):
     programmatic: bool = False
 
 
+class _HostCall(NamedTuple):
+    """A function of a host module chooses its own grids."""
+
+    args: list[Any]
+    when: Written = 1
+
+
 class Launch(NamedTuple):
     kernels: list[KernelLaunch]
     let: Mapping[str, Written] = MappingProxyType({})
@@ -81,7 +88,7 @@ class EntryTrees:
 
 
 def read_launch(written: Any, signature: Signature, where: str) -> Launch:
-    launch = parse_record(Launch, written, where, ".")
+    launch = parse_record(Launch, _with_host_call_as_kernel(written, where), where, ".")
     scope = signature.scope.for_launch(signature.columns)
     check_count(launch.let, f"{where}.let")
     for name in launch.let:
@@ -111,8 +118,9 @@ def check_launch(written: Any, call: Json | None, columns: Columns, where: str) 
     for at, (kernel, read) in enumerate(zip(kernels, launch.kernels, strict=True)):
         for key in kernel.keys() & {"grid", "block", "cluster"}:
             kernel[key] = list(getattr(read, key))
-        params = enumerate(kernel["params"])
-        kernel["params"] = [as_stored(p, f"{where}.kernels[{at}].params[{n}]") for n, p in params]
+        if "params" in kernel:
+            params, place = enumerate(kernel["params"]), f"{where}.kernels[{at}].params"
+            kernel["params"] = [as_stored(param, f"{place}[{n}]") for n, param in params]
     return {**written, "kernels": kernels}
 
 
@@ -124,10 +132,34 @@ def read_row(row: Row, signature: Signature) -> tuple[Launch, EntryTrees]:
             f"{row.symbol} has {len(row.kernels)} kernels, "
             f"but its launch describes {len(launch.kernels)}"
         )
+    if bool(row.host) != is_host_call(row.launch):
+        kind, keys = (
+            ("a host module", "`args`") if row.host else ("GPU code", "`grid` and `params`")
+        )
+        raise BinaryError(f"{row.symbol} is {kind}, so its launch takes {keys}")
     trees = EntryTrees({**signature.lets, **launch.let}, row.values)
     for described, kernel in zip(launch.kernels, row.kernels, strict=True):
         _compare(described, kernel, trees)
     return launch, trees
+
+
+def is_host_call(launch: Any) -> bool:
+    kernels = launch.get("kernels") if isinstance(launch, Mapping) else None
+    return isinstance(kernels, list) and any(isinstance(k, dict) and "args" in k for k in kernels)
+
+
+def _with_host_call_as_kernel(written: Any, where: str) -> Any:
+    """Its arguments are checked, proved and packed as those of a kernel of one thread are."""
+    if not is_host_call(written):
+        return written
+    if len(written["kernels"]) > 1:
+        raise InputError(f"{where} calls a host module, so it can have no other kernel")
+    call = parse_record(_HostCall, written["kernels"][0], f"{where}.kernels[0]", ".")
+    for at, one in enumerate(call.args):
+        if isinstance(one, dict) and one.keys() & {"pointer", "tensor_map", "struct"}:
+            raise InputError(f"{where}.kernels[0].args[{at}] must be a number or a tensor's name")
+    kernel = {"grid": [1], "block": [1], "params": call.args, "when": call.when}
+    return {**written, "kernels": [kernel]}
 
 
 def _read_kernel(kernel: KernelLaunch, scope: Scope, where: str) -> list[Param]:

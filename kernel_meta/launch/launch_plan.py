@@ -23,6 +23,11 @@ def launch_plan(call: CallPlan, row: Row) -> str:
     return _Compiler(call, row).encode()
 
 
+def host_params(call: CallPlan, row: Row) -> list[tuple[str, int]]:
+    """Gives the arguments of a host module's function, as csrc/host_function.hpp reads them."""
+    return _Compiler(call, row).host_params()
+
+
 class _Compiler:
     def __init__(self, call: CallPlan, row: Row) -> None:
         self._call, self._row = call, row
@@ -54,6 +59,11 @@ class _Compiler:
         ]
         kernels: list[Item] = list(map(self._kernel, self._launch.kernels, row.kernels))
         return encode(program.item, sm_count, columns, checks, workspaces, kernels)
+
+    def host_params(self) -> list[tuple[str, int]]:
+        places: dict[object, int] = {name: at for at, name in enumerate(self._memories)}
+        fields = (param.fields[0] for param in self._launch.kernels[0].params)
+        return [(field.kind, places.get(field.param.value, -1)) for field in fields]
 
     def _kernel(self, described: KernelLaunch, kernel: Kernel) -> Item:
         cluster, shared = described.cluster or kernel.cluster, described.shared_bytes

@@ -190,3 +190,11 @@ def test_the_first_host_code_of_a_manifest_is_breaking(command, image, tmp_path)
     assert breaking_after(OLD, name="more") == []
     assert breaking_after(OLD, NEW) == []
     assert breaking_after(NEW) == ["lost"]
+
+
+@pytest.mark.parametrize(("stated", "code"), [(None, 0), (f"{CPU} glibc=2.0", 1)])
+def test_a_proof_compares_the_stated_needs_with_the_binary(command, image, tmp_path, stated, code):
+    manifest = publish_modules(tmp_path, image, stated)
+    (tmp_path / "needs.toml").write_text('[[require]]\nfamily = "ops"\n')
+    found, text = command("check", "-m", manifest, "needs.toml", "--store", "store")
+    assert found == code and ("needs glibc" in text) == bool(code)
