@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import re
 from bisect import bisect_right
@@ -12,6 +11,7 @@ from typing import Any
 
 from kernel_meta.arch import KNOWN_CHIPS, Device, parse_device, parse_target, runs_on
 from kernel_meta.binaries.image import Member, Traits
+from kernel_meta.binaries.symbols import demangle
 from kernel_meta.errors import BinaryError
 from kernel_meta.launch.params import FIELD_BYTES, REAL_BYTES, Param
 from kernel_meta.model import Json, Kernel
@@ -105,11 +105,7 @@ def _members_in_name(kernel: Kernel) -> list[list[Member]]:
     """A C++ name holds the types of its scalar parameters."""
     if not kernel.symbol.startswith("_Z"):
         return []
-    demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
-    demangle.restype = ctypes.c_void_p
-    text = ctypes.c_char_p(demangle(kernel.symbol.encode(), None, None, None))
-    signature = (text.value or b"").decode(errors="replace")
-    ctypes.CDLL(None).free(text)
+    signature = demangle(kernel.symbol)
     # Template arguments may hold commas, and a type with brackets of its own gives no match.
     while (shorter := re.sub(r"<[^<>]*>", "", signature)) != signature:
         signature = shorter

@@ -12,15 +12,26 @@ from typing import Any, NamedTuple
 
 from artifact_loader.build import checks
 from artifact_loader.build.compiling import Builder, Built, Progress, run_builds
+from artifact_loader.build.launching import check_launches
+from artifact_loader.build.nvcc import NvccBuilder
 from artifact_loader.build.nvrtc import NvrtcBuilder
-from artifact_loader.build.spec import BuildJob, CudaBuild, FileBuild, Spec, TritonBuild, Variant
+from artifact_loader.build.spec import (
+    BuildJob,
+    CudaBuild,
+    FileBuild,
+    NvccBuild,
+    Spec,
+    TritonBuild,
+    Variant,
+)
 from artifact_loader.build.triton import TritonBuilder
 from artifact_loader.settings import Settings, read_settings
 from artifact_loader.store.cache import Cache
 from artifact_loader.store.verify import sha256_of
 from artifact_loader.transports import without_secrets
 from kernel_meta import limits
-from kernel_meta.binaries import Image, find_image, read_images
+from kernel_meta.binaries import Image, find_image, read_images, read_module
+from kernel_meta.binaries.host import is_for_a_cpu
 from kernel_meta.binaries.image import Traits
 from kernel_meta.errors import BinaryError, InputError
 from kernel_meta.launch import check_launch, size_names
@@ -48,7 +59,11 @@ def build_family(
 ) -> Draft:
     sizes = size_names(spec.call, spec.columns) if spec.call else []
     contents = Contents(spec.name, list(spec.columns.values()), [], [], {}, spec.call, sizes)
-    builders: dict[type, Builder] = {CudaBuild: NvrtcBuilder(), TritonBuild: TritonBuilder()}
+    builders: dict[type, Builder] = {
+        CudaBuild: NvrtcBuilder(),
+        NvccBuild: NvccBuilder(),
+        TritonBuild: TritonBuilder(),
+    }
     jobs = [_split(spec.jobs(variant), builders) for variant in spec.variants]
     _refuse_before_building(spec, contents, jobs)
     flat = [job for of_variant in jobs for job in of_variant]
@@ -68,6 +83,7 @@ def build_family(
         "provenance": _provenance(spec, flat, assembler.compilers),
     }
     contents = contents._replace(rows=rows, blobs=assembler.blobs, about=_stated(about))
+    check_launches(contents)
     sources = assembler.sources
 
     def read_blob(sha256: str) -> bytes:
@@ -121,14 +137,23 @@ def _refuse_before_building(
 ) -> None:
     """Twins need no binary to be seen, and a build can take an hour."""
     rows = [
-        Row(variant.arch, variant.values, (Kernel(f"variant {number}", ""),), variant.guard)
+        Row(
+            variant.arch,
+            variant.values,
+            (Kernel(f"variant {number}", ""),),
+            variant.guard,
+            None,
+            variant.toolkit,
+        )
         for number, (variant, of_variant) in enumerate(zip(spec.variants, jobs, strict=True), 1)
         if not any(isinstance(job.build, FileBuild) for job in of_variant)  # Toolkits may differ.
     ]
     encode_table(contents._replace(rows=rows))
 
 
-def _read_binary(data: bytes, where: str) -> tuple[str, list[Image]]:
+def _read_binary(data: bytes, where: str, module_arch: str) -> tuple[str, list[Image]]:
+    if module_arch:
+        return sha256_of(data), read_module(data, where).images(module_arch)
     return sha256_of(data), read_images(data, where)
 
 
@@ -150,10 +175,11 @@ class _Assembler:
     ) -> Row:
         kernels, traits, descriptions, guards, min_driver = [], [], [], [variant.guard], 0
         workspaces: list[Json] = []
+        host = ""
         for job, result in zip(jobs, results, strict=True):
             built = result()
             where = job.fill(job.build.file) if isinstance(job.build, FileBuild) else job.where
-            sha256, images = self._read(built.image, where)
+            sha256, images = self._read(built.image, where, job.arch * is_for_a_cpu(built.image))
             image, symbol = find_image(images, built.symbol, job.arch, where)
             kernels.append(
                 image.kernels[symbol]._replace(sha256=sha256, shared_bytes=built.shared_bytes)
@@ -165,14 +191,14 @@ class _Assembler:
             descriptions.append({**block, **built.description})
             workspaces += built.workspaces
             guards.append(built.guard)
-            min_driver = max(min_driver, image.min_driver)
+            min_driver, host = max(min_driver, image.min_driver), host or image.host
             self.blobs.append(Blob(sha256, len(built.image), job.arch))
             self.sources[sha256] = result
             self.compilers |= {image.compiler, built.compiler}
         guards = list(dict.fromkeys(filter(None, guards)))
         guard = guards[0] if len(guards) == 1 else " and ".join(f"({one})" for one in guards)
         launch = self._launch(variant.launch, descriptions, workspaces)
-        row = Row(variant.arch, variant.values, tuple(kernels), guard, launch, min_driver)
+        row = Row(variant.arch, variant.values, tuple(kernels), guard, launch, min_driver, host)
         try:
             return self._checked(row, traits, descriptions)
         except BinaryError as error:
@@ -185,6 +211,8 @@ class _Assembler:
             checks.check_shared_memory(raw, traits[0], written[0], row.arch)
             return row._replace(kernels=(raw,))
         launch, trees = read_row(row, self._signature)
+        if row.host:
+            return row
         kernels = []
         for at, (kernel, described) in enumerate(zip(row.kernels, launch.kernels, strict=True)):
             if described.shared_bytes is not None:

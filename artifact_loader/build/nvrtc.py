@@ -7,14 +7,17 @@ lives does not reach its binaries.
 from __future__ import annotations
 
 import codecs
+import ctypes
 import functools
+import glob
 import os
 import re
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from artifact_loader.build.compiling import Builder, Built
 from artifact_loader.build.spec import BuildJob, CudaBuild
@@ -30,7 +33,7 @@ from kernel_meta.userfiles import read_text
 
 _FACTS_VERSION = 1  # Raise this when `compile` learns more, so that kept builds are made again.
 _FILE_OPTIONS = ("-I", "--include-path", "-include", "--pre-include")
-_ARCH_OPTIONS = ("-arch", "--gpu-architecture")
+_ARCH_OPTIONS = ("-arch", "--gpu-architecture", "-gencode", "--generate-code")
 _LINE_OPTIONS = {"-lineinfo", "--generate-line-info", "-G", "--device-debug"}
 _ADVICE = {
     r'source file "crt/': "install the package nvidia-cuda-crt, which has this header",
@@ -45,15 +48,19 @@ _ADVICE = {
 }
 
 
+class _Nvrtc(NamedTuple):
+    library: str
+    includes: tuple[str, ...]
+
+
 class NvrtcBuilder(Builder):
     def __init__(self) -> None:
         self._read = functools.cache(read_text)
-        self._require_nvrtc = functools.cache(_require_nvrtc)
+        self._find_nvrtc = functools.cache(_find_nvrtc)
 
     def request(self, job: BuildJob[CudaBuild]) -> Json:
         source = job.folder / job.fill(job.build.cuda)
-        text, options = self._read(source), _options(job)
-        self._require_nvrtc()
+        text, options = self._read(source), compiler_options(job)
         folder = os.path.realpath(source.parent)
         # Line information holds absolute paths, and this one is the same everywhere.
         here = "/proc/self/cwd" if _LINE_OPTIONS & set(map(str.strip, options)) else ""
@@ -62,6 +69,7 @@ class NvrtcBuilder(Builder):
             for path in job.build.include
         ]
         return {
+            "nvrtc": self._find_nvrtc(job.toolkit),
             "folder": folder,
             "name": os.path.join(here, source.name),
             "text": text,
@@ -79,20 +87,21 @@ class NvrtcBuilder(Builder):
             words = re.split(r"[\s=,]+", " ".join(request["options"]))
             files = [*headers, *filter(Path.is_file, map(Path, words))]
             hashes = [sha256_of(data) for data in (text, *map(Path.read_bytes, files))]
-        told = {key: value for key, value in request.items() if key != "folder"}
+        told = {key: value for key, value in request.items() if key not in ("folder", "nvrtc")}
         # A front end that shows nothing of its work leaves nothing to trust a kept build by.
-        return [_compiler_build(), _FACTS_VERSION, told, hashes if text else os.urandom(16)]
+        compiler = _compiler_build(request["nvrtc"])
+        return [compiler, _FACTS_VERSION, told, hashes if text else os.urandom(16)]
 
     @staticmethod
     def compile(request: Json) -> tuple[bytes, Json]:
         os.chdir(request["folder"])
         try:
-            return _compile_and_describe(request)
+            return compile_and_describe(request, _compile)
         except BuildError as error:
             if "\ufeff" not in str(error):
                 raise
         with _preprocessed(request):
-            return _compile_and_describe(request)
+            return compile_and_describe(request, _compile)
 
     def finish(self, job: BuildJob[CudaBuild], image: bytes, facts: Json) -> Built:
         traits = dict(facts["traits"])
@@ -100,11 +109,13 @@ class NvrtcBuilder(Builder):
         return Built(image, facts["symbol"], job.description, traits=traits)
 
 
-def _compile_and_describe(request: Json) -> tuple[bytes, Json]:
-    outputs, symbol = _compile(request)
+def compile_and_describe(
+    request: Json, compiler: Callable[[Json], tuple[dict[str, bytes], str | None]]
+) -> tuple[bytes, Json]:
+    outputs, symbol = compiler(request)
     image = outputs[request["output"]]
     if not image.strip(b"\0"):
-        raise BuildError(f"these options make NVRTC give no {request['output']}")
+        raise BuildError(f"these options make the compiler give no {request['output']}")
     kernels = read_ptx(outputs["PTX"]).traits
     symbol = symbol or (next(iter(kernels)) if len(kernels) == 1 else None)
     if symbol is None or symbol not in kernels:
@@ -115,13 +126,13 @@ def _compile_and_describe(request: Json) -> tuple[bytes, Json]:
         arch, *options = request["options"]
         options = [arch.replace("sm_", "compute_"), *options, "-G", "-w"]
         with suppress(BuildError):  # Some options and sources rule out a debug build.
-            debug = _compile({**request, "options": options})[0]["PTX"]
+            debug = compiler({**request, "options": options})[0]["PTX"]
             params = parameter_members(debug, symbol) or params
     traits = {"dynamic_shared": kernels[symbol].dynamic_shared, "params": params}
     return image, {"symbol": symbol, "traits": traits}
 
 
-def _options(job: BuildJob[CudaBuild]) -> list[str]:
+def compiler_options(job: BuildJob[Any]) -> list[str]:
     given = job.build.options
     for option in given:
         if option.strip().startswith(_FILE_OPTIONS + _ARCH_OPTIONS):
@@ -134,32 +145,49 @@ def _options(job: BuildJob[CudaBuild]) -> list[str]:
     return [f"-arch={job.arch}", *macros, *given]
 
 
-def _require_nvrtc() -> None:
-    """Raises InputError unless NVRTC and the runtime's headers are installed."""
+def _find_nvrtc(toolkit: int) -> _Nvrtc:
+    """Gives NVRTC and the runtime's headers. With no toolkit named, cuda-python chooses them."""
     with needing("publish", "compiling CUDA C++"):
         from cuda import pathfinder
         from cuda.bindings import nvrtc
 
         try:
-            nvrtc.nvrtcVersion()
+            major = nvrtc.nvrtcVersion()[1]
         except RuntimeError as error:
-            raise ModuleNotFoundError(name="nvidia-cuda-nvrtc") from error
-        if not pathfinder.find_nvidia_header_directory("cudart"):
+            if not toolkit:
+                raise ModuleNotFoundError(name="nvidia-cuda-nvrtc") from error
+            major = 0
+        if toolkit not in (0, major):
+            return _find_other_nvrtc(toolkit)
+        headers = [pathfinder.find_nvidia_header_directory(name) for name in ("cudart", "cccl")]
+        if not headers[0]:
             raise ModuleNotFoundError(name="nvidia-cuda-runtime")
+    library = pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path
+    return _Nvrtc(library, tuple(dict.fromkeys(filter(None, headers))))
+
+
+def _find_other_nvrtc(toolkit: int) -> _Nvrtc:
+    wheels = [
+        f"{glob.escape(os.path.abspath(root))}/nvidia/{name}"
+        for root in sys.path
+        for name in (f"cu{toolkit}", "cuda_*")
+    ]
+    home = os.environ.get("CUDA_HOME")
+    for root in [*wheels, *([glob.escape(home)] if home else []), f"/usr/local/cuda-{toolkit}*"]:
+        libraries = glob.glob(f"{root}/lib*/libnvrtc.so.{toolkit}")
+        if libraries and glob.glob(f"{root}/include/cuda_fp16.h"):
+            includes = glob.glob(f"{root}/include") + glob.glob(f"{root}/include/cccl")
+            return _Nvrtc(max(libraries), tuple(sorted(includes, reverse=True)))
+    raise InputError(
+        f"there is no NVRTC of CUDA {toolkit} in CUDA_HOME, under /usr/local or among the "
+        "installed packages; for 12, install nvidia-cuda-nvrtc-cu12 and nvidia-cuda-runtime-cu12"
+    )
 
 
 @functools.cache
-def _toolkit_includes() -> list[str]:
-    from cuda import pathfinder
-
-    found = map(pathfinder.find_nvidia_header_directory, ("cudart", "cccl"))
-    return list(dict.fromkeys(filter(None, found)))
-
-
-@functools.cache
-def _compiler_build() -> str:
+def _compiler_build(nvrtc: _Nvrtc) -> str:
     """An empty program's cubin names the compiler's exact build; nvrtcVersion does not."""
-    empty = {"name": "empty.cu", "text": "", "symbol": "", "include": []}
+    empty = {"nvrtc": nvrtc, "name": "empty.cu", "text": "", "symbol": "", "include": []}
     return sha256_of(_compile({**empty, "options": ["-arch=sm_90"]})[0]["CUBIN"])
 
 
@@ -207,37 +235,39 @@ def _mirrored(folder: Path, view: Path) -> Path:
 
 
 def _compile(request: Json) -> tuple[dict[str, bytes], str | None]:
-    from cuda.bindings import nvrtc
+    # cuda-python opens only the NVRTC of its own major version.
+    nvrtc = ctypes.CDLL(request["nvrtc"].library)
+    nvrtc.nvrtcGetErrorString.restype = ctypes.c_char_p
+    program, lowered = ctypes.c_void_p(), ctypes.c_char_p()
 
-    folders = [*request["include"], *_toolkit_includes()]
+    def call(function: str, *arguments: object) -> None:
+        if status := nvrtc[f"nvrtc{function}"](*arguments):
+            cause = nvrtc.nvrtcGetErrorString(status).decode()
+            raise BuildError(f"nvrtc{function} failed with {cause}")
+
+    def output(kind: str) -> bytes:
+        call(f"Get{kind}Size", program, ctypes.byref(size := ctypes.c_size_t()))
+        buffer = ctypes.create_string_buffer(size.value)
+        if size.value:
+            call(f"Get{kind}", program, buffer)
+        return buffer.raw
+
+    folders = [*request["include"], *request["nvrtc"].includes]
     options = [os.fsencode(o) for o in [*request["options"], *(f"-I{path}" for path in folders)]]
-    name, symbol = request["name"], request["symbol"].encode()
-    program = _call("CreateProgram", request["text"].encode(), os.fsencode(name), 0, [], [])
+    name, symbol, text = request["name"], request["symbol"].encode(), request["text"].encode()
+    call("CreateProgram", ctypes.byref(program), text, os.fsencode(name), 0, None, None)
     try:
         if symbol:
-            _call("AddNameExpression", program, symbol)
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            log = _output(program, "ProgramLog").decode(errors="replace").strip("\0\n")
+            call("AddNameExpression", program, symbol)
+        listed = (ctypes.c_char_p * len(options))(*options)
+        if status := nvrtc.nvrtcCompileProgram(program, len(options), listed):
+            cause = nvrtc.nvrtcGetErrorString(status).decode()
+            log = output("ProgramLog").decode(errors="replace").strip("\0\n")
             advice = [f"\nHint: {text}" for sign, text in _ADVICE.items() if re.search(sign, log)]
-            raise BuildError(f"NVRTC refused {name} ({status.name}):\n{log}{''.join(advice[:1])}")
-        lowered = _call("GetLoweredName", program, symbol).decode() if symbol else None
-        return {kind: _output(program, kind) for kind in ("PTX", "CUBIN")}, lowered
+            raise BuildError(f"NVRTC refused {name} ({cause}):\n{log}{''.join(advice[:1])}")
+        if symbol:
+            call("GetLoweredName", program, symbol, ctypes.byref(lowered))
+        outputs = {kind: output(kind) for kind in ("PTX", "CUBIN")}
+        return outputs, lowered.value.decode() if lowered.value else None
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
-
-
-def _output(program: Any, kind: str) -> bytes:
-    buffer = bytearray(_call(f"Get{kind}Size", program))
-    if buffer:
-        _call(f"Get{kind}", program, buffer)
-    return bytes(buffer)
-
-
-def _call(function: str, *arguments: object) -> Any:
-    from cuda.bindings import nvrtc
-
-    status, *results = getattr(nvrtc, f"nvrtc{function}")(*arguments)
-    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-        raise BuildError(f"nvrtc{function} failed with {status.name}")
-    return results[0] if results else None
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))

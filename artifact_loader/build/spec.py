@@ -25,10 +25,18 @@ from kernel_meta.userfiles import as_list, parse_record, parse_value, read_toml
 _Table = dict[str, Any]
 _Cell = dict[str, Value]
 _EMPTY: Json = MappingProxyType({})
+_TOOLKITS = range(11, 100)
 
 
 class CudaBuild(NamedTuple):
     cuda: str
+    symbol: str | None = None
+    options: tuple[str, ...] = ()
+    include: tuple[str, ...] = ()
+
+
+class NvccBuild(NamedTuple):
+    nvcc: str
     symbol: str | None = None
     options: tuple[str, ...] = ()
     include: tuple[str, ...] = ()
@@ -55,9 +63,14 @@ class TritonBuild(NamedTuple):
     enable_fp_fusion: Value | None = None
 
 
-Build = CudaBuild | FileBuild | TritonBuild
+Build = CudaBuild | FileBuild | NvccBuild | TritonBuild
 B = TypeVar("B", bound=Build)
-_BUILDS: dict[str, type[Build]] = {"cuda": CudaBuild, "file": FileBuild, "triton": TritonBuild}
+_BUILDS: dict[str, type[Build]] = {
+    "cuda": CudaBuild,
+    "file": FileBuild,
+    "nvcc": NvccBuild,
+    "triton": TritonBuild,
+}
 
 
 class Launch(NamedTuple):
@@ -71,6 +84,8 @@ class Variant(NamedTuple):
     values: Mapping[str, Value]
     guard: str
     launch: str
+    toolkit: int = 0
+    """This major version of CUDA builds it, or any if it is 0."""
 
 
 class BuildJob(NamedTuple, Generic[B]):
@@ -89,10 +104,11 @@ class BuildJob(NamedTuple, Generic[B]):
     """The kernel has this place in its launch."""
     absent: Collection[str] = ()
     """This build serves the calls that leave out these optional tensors."""
+    toolkit: int = 0
 
     def fill(self, text: str) -> str:
-        """Fills in each `{column}` and `{arch}`."""
-        known = {"arch": self.arch, **self.values}
+        """Fills in each `{column}`, `{arch}` and `{toolkit}`."""
+        known = {"arch": self.arch, "toolkit": self.toolkit, **self.values}
 
         def value_of(match: re.Match[str]) -> str:
             if match[1] not in known:
@@ -126,8 +142,12 @@ class Spec(NamedTuple):
     def jobs(self, variant: Variant) -> list[BuildJob[Any]]:
         builds, launch = self.launches[variant.launch]
         where = f"{self.name} {variant.arch} {format_values(variant.values)}".rstrip()
+        where += f" with CUDA {variant.toolkit}" * bool(variant.toolkit)
+        folder, call, toolkit = self.path.parent, self.call, variant.toolkit
         return [
-            BuildJob(where, self.path.parent, build, *variant[:2], self.call, kernel, self.columns)
+            BuildJob(
+                where, folder, build, *variant[:2], call, kernel, self.columns, toolkit=toolkit
+            )
             for build, kernel in zip(builds, launch["kernels"], strict=True)
         ]
 
@@ -157,6 +177,7 @@ class _VariantsTable(NamedTuple):
     exclude: tuple[Json, ...] = ()
     guard: str = ""
     launch: str | None = None
+    toolkit: tuple[int, ...] | None = None
 
 
 def read_spec(path: str | os.PathLike[str]) -> Spec:
@@ -226,9 +247,15 @@ def _expand(
     launch = next(iter(launches)) if block.launch is None and len(launches) == 1 else block.launch
     if launch is None or launch not in launches:
         raise InputError(f"{where} must name its launch: one of {', '.join(launches)}")
+    toolkits = dict.fromkeys(block.toolkit or [0])
+    if block.toolkit is not None:
+        if not all(toolkit in _TOOLKITS for toolkit in toolkits):
+            raise InputError(f"{where}: toolkit lists major versions of CUDA, such as [12, 13]")
+        if any(isinstance(build, TritonBuild) for build in launches[launch].builds):
+            raise InputError(f"{where}: Triton brings its own toolkit, so leave `toolkit` out")
     # A case is a small matrix of its own, whose values go together. It overrides the shared one.
     matrices = [_axes({**block.matrix, "arch": block.arch, **c}, columns) for c in block.cases]
-    if sum(math.prod(map(len, axes.values())) for axes in matrices) > room:
+    if sum(math.prod(map(len, axes.values())) for axes in matrices) * len(toolkits) > room:
         raise InputError(f"{where} expands past the limit of {limits.ENTRIES} entries")
     is_excluded = _matcher([_axes(table, columns) for table in block.exclude])
     variants = [
@@ -239,7 +266,7 @@ def _expand(
     ]
     if not variants:
         raise InputError(f"{where} expands to no variant")
-    return variants
+    return [variant._replace(toolkit=toolkit) for variant in variants for toolkit in toolkits]
 
 
 def _matcher(rules: list[dict[str, list[Value]]]) -> Callable[[_Cell], bool]:

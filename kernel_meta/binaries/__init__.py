@@ -12,6 +12,7 @@ from kernel_meta.arch import parse_target
 from kernel_meta.binaries import containers, cubin, elf, host, hsaco
 from kernel_meta.binaries.image import Image, Traits
 from kernel_meta.binaries.ptx import read_ptx
+from kernel_meta.binaries.symbols import demangle, symbols_named
 from kernel_meta.errors import BinaryError, suggestion
 from kernel_meta.model import Kernel
 
@@ -120,6 +121,10 @@ def find_image(
         raise BinaryError(f"{where} is built for {built}, not for {declared}")
     if symbol is None and len(only := _symbols(fitting)) == 1:
         (symbol,) = only
+    named: list[str] = []
+    if symbol is not None and not any(symbol in image.kernels for image in fitting):
+        named = symbols_named(symbol, _symbols(fitting))
+        symbol = named[0] if len(named) == 1 else symbol
     # The driver takes machine code over PTX.
     for image in sorted(fitting, key=lambda image: image.target.ptx):
         if symbol is not None and symbol in image.kernels:
@@ -128,11 +133,11 @@ def find_image(
                     f"{where} {image.unlinked}; no driver loads it until it is linked"
                 )
             return image, symbol
-    found = _symbols(fitting)
+    found = {demangle(one) for one in named or _symbols(fitting)}
     present = ", ".join(sorted(found)[:_SYMBOLS_SHOWN]) or "none"
     if len(found) > _SYMBOLS_SHOWN:
         present += f" and {len(found) - _SYMBOLS_SHOWN} more"
-    if symbol is None:
+    if symbol is None or named:
         raise BinaryError(f"{where} has {len(found)} kernels ({present}); name the symbol to use")
     raise BinaryError(
         f"{where} has no kernel {symbol!r}; it has {present}{suggestion(symbol, found)}"

@@ -15,6 +15,7 @@ _STRING_OR_COMMENT = r'"[^"\n]*"?|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)'
 _HEADER = r"\s*\.version\s+(\d\d?)\.(\d)\s+\.target\s+sm_(\d{2,3})([af]?)\b"
 _ENTRY = r"\s*([\w$%]+)\s*+(?:\(([^)]*)\))?([^{]*)\{"
 _EXTERN = r"\.extern\s+\.(func|global|const|shared)\b([^;{]*+);?"
+_PROTOTYPE = r"\.entry\b[^;{.]*+(?:\.(?!entry\b)[^;{.]*+)*+;"
 _NAME = r"(?<![\w$%.])[A-Za-z_$][\w$]*+"
 _COMMENT_BYTES = 1024
 _PARAM = r"\.[bsuf](8|16|32|64|128)\b"
@@ -30,7 +31,7 @@ def read_ptx(data: bytes) -> Image:
     if text.count("{") != text.count("}"):
         raise BinaryError("it is truncated: its braces do not balance")
     externs = {_declared(rest): space for space, rest in re.findall(_EXTERN, text)}
-    _, *parts = re.split(r"\.(entry|func)\b", re.sub(_EXTERN, "", text))
+    _, *parts = re.split(r"\.(entry|func)\b", re.sub(f"{_EXTERN}|{_PROTOTYPE}", "", text))
     bodies = list(zip(parts[::2], parts[1::2], strict=True))
     users = defaultdict(list)
     for _, body in bodies:
