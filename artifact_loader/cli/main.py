@@ -9,16 +9,21 @@ import argparse
 import importlib
 import os
 import pkgutil
+import signal
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 from artifact_loader.cli.output import UsageError, fill_in_manifest, print_json
-from artifact_loader.cli.signals import raising_on_signals
+from artifact_loader.files import abandon_temporaries
 from artifact_loader.transports import without_secrets
 from kernel_meta.errors import ArtifactError
 
 _PACKAGES = {"kernel-meta": "artifact_loader.cli.meta", "artifact-sync": "artifact_loader.cli.sync"}
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_GRACE_SECONDS = 1.2
 
 
 def kernel_meta(argv: Sequence[str] | None = None) -> int:
@@ -59,7 +64,7 @@ def parse_command(program: str, words: list[str]) -> argparse.Namespace:
 def _main(program: str, argv: Sequence[str] | None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        with raising_on_signals():
+        with _raising_on_signals():
             return _run(program, words)
     except KeyboardInterrupt as stop:
         return int(stop.args[0]) if stop.args else 130
@@ -99,3 +104,41 @@ def _version() -> str:
     from importlib.metadata import version
 
     return version("artifact-loader")
+
+
+@contextmanager
+def _raising_on_signals() -> Iterator[None]:
+    """Raises KeyboardInterrupt(exit code), so `finally` blocks run, and waits for no other thread.
+
+    A signal that is ignored, as under `nohup`, stays ignored.
+    """
+    exit_code = 0
+
+    def end_now() -> None:
+        abandon_temporaries()
+        os._exit(exit_code)
+
+    def interrupt(number: int, frame: object) -> None:
+        nonlocal exit_code
+        if not exit_code:  # A second signal must not cut the cleanup short.
+            exit_code = 128 + number
+            deadline.start()
+            raise KeyboardInterrupt(exit_code)
+
+    deadline = threading.Timer(_GRACE_SECONDS, end_now)
+    previous = {
+        number: signal.signal(number, interrupt)
+        for number in _SIGNALS
+        if threading.current_thread() is threading.main_thread()
+        and signal.getsignal(number) not in (signal.SIG_IGN, None)
+    }
+    try:
+        yield
+    finally:
+        if exit_code:
+            if set(threading.enumerate()) - {threading.main_thread(), deadline}:
+                end_now()
+            abandon_temporaries(for_good=False)
+        deadline.cancel()
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import argparse
 import re
-import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from artifact_loader.cli.output import (
     chosen_manifests,
@@ -36,9 +35,6 @@ from kernel_meta.errors import (
 from kernel_meta.formatting import counted, format_size
 from kernel_meta.hosts import parse_host
 
-if TYPE_CHECKING:
-    from artifact_loader.sync.garbage import Release
-
 
 def add_filter_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("filters", "Each may be repeated. With none, all is chosen.")
@@ -65,20 +61,18 @@ def open_registries(
 
 def chosen_pins(
     args: argparse.Namespace, manifests: Sequence[Manifest]
-) -> list[tuple[Manifest, list[str]]]:
-    """Pairs each manifest with its chosen families. A pin that several share comes once."""
+) -> dict[tuple[str, str], Manifest]:
+    """Maps each chosen family and pin to the first manifest that has it."""
     known = dict.fromkeys(name for one in manifests for name in require_families(one).pins)
     for name in (wanted := words(args.family)):
         if name not in known:
             hint = suggestion(name, known) or f"; there are {', '.join(known)}"
             paths = ", ".join(dict.fromkeys(one.path for one in manifests))
             raise FamilyNotFound(f"{paths} pins no family {name!r}{hint}")
-    seen: set[tuple[str, str]] = set()
-    chosen = []
+    chosen: dict[tuple[str, str], Manifest] = {}
     for one in manifests:
-        names = [n for n in wanted or one.pins if n in one.pins and (n, one.pins[n]) not in seen]
-        seen.update(one.pins.items())
-        chosen.append((one, names))
+        for name in filter(one.pins.__contains__, wanted or one.pins):
+            chosen.setdefault((name, one.pins[name]), one)
     return chosen
 
 
@@ -94,7 +88,7 @@ def choose(
 ) -> list[Part]:
     filters = read_filters(args, {name for registry in registries for name in registry})
     chosen = chosen_pins(args, [registry.manifest for registry in registries])
-    return select([family for one in chosen for family in sources.families(*one)], filters)
+    return select(sources.pinned(chosen), filters)
 
 
 class Held(NamedTuple):
@@ -111,10 +105,7 @@ def choose_held(
 ) -> list[Held]:
     """Manifests that read different stores stay apart, since one cannot load from another's."""
     filters = read_filters(args, {name for registry in registries for name in registry})
-    manifests = [registry.manifest for registry in registries]
-    chosen = {
-        (name, one.pins[name]) for one, names in chosen_pins(args, manifests) for name in names
-    }
+    chosen = chosen_pins(args, [registry.manifest for registry in registries])
     everywhere = Sources([], registries[0].settings, reads_cache=False)
     groups: dict[tuple[str, ...], tuple[Held, dict[str, Pinned]]] = {}
     for registry in registries:
@@ -198,18 +189,6 @@ def labels(pins: Iterable[tuple[str, str]]) -> list[str]:
     pins = list(pins)
     releases = Counter(name for name, _ in pins)
     return [f"{name} {pin[:12]}" if releases[name] > 1 else name for name, pin in pins]
-
-
-def describe_release(release: Release) -> str:
-    facts = [format_size(release.stored_bytes)]
-    facts += [
-        "no intact table"
-        if release.blobs is None
-        else f"{release.held_blobs} of {release.blobs} blobs"
-    ]
-    if release.written_at:
-        facts.append(time.strftime("written %Y-%m-%d %H:%M UTC", time.gmtime(release.written_at)))
-    return f"{release.family or '?'} {release.pin[:12]}, {', '.join(facts)}"
 
 
 def report_move(

@@ -75,13 +75,10 @@ def publish(
     results: dict[str, Published] = {}
 
     def write() -> set[str]:
-        packer, names = None if blob_store else Packer(target, effort, group), set[str]()
+        writer = _Writer(target, effort, group)
         for name, (draft, data) in encoded.items():
-            results[name], used = _publish_family(
-                draft, data, target, old_pins.get(name), effort, packer
-            )
-            names |= used
-        return names
+            results[name] = writer.add(draft, data, old_pins.get(name), with_blobs=not blob_store)
+        return writer.names
 
     def pin() -> None:
         if manifest_path is not None:
@@ -91,40 +88,6 @@ def publish(
 
     target.fill(write, pin)
     return list(results.values())
-
-
-def _publish_family(
-    draft: Draft,
-    data: bytes,
-    store: Destination,
-    previous_pin: str | None,
-    effort: str,
-    packer: Packer | None,
-) -> tuple[Published, set[str]]:
-    """Also returns the names of the objects that the release relies on."""
-    table, pin = Table(data), sha256_of(data)
-    reused, written = list[Block](), list[Block]()
-    if packer:
-        reused = packer.reusable_blocks(table, [pin, previous_pin or pin])
-        held = {blob for block in reused for blob in block.blobs}
-        lacking = [blob for blob in table.blobs if blob.sha256 not in held]
-        written = packer.write_blocks(lacking, lambda sha256: _read(draft, table, sha256))
-        store.merge_index(pin, index_of(reused + written, table))
-    if store.read_if_intact(wanted_table(pin)) is None:
-        store.write(table_name(pin), pack_frame(data, ZSTD_LEVELS[effort]))
-    names = {table_name(pin), *(block_name(block.sha256) for block in reused + written)}
-    done = Published(
-        family=table.name,
-        pin=pin,
-        previous_pin=previous_pin,
-        entries=len(table),
-        blobs=len(table.blobs),
-        blob_bytes=sum(blob.size for blob in table.blobs),
-        stored_bytes=sum(block.size for block in reused + written),
-        new_bytes=sum(block.size for block in written),
-        absent=tuple(draft.absent),
-    )
-    return done, names | ({index_name(pin)} if packer else set())
 
 
 def _read(draft: Draft, table: Table, sha256: str) -> bytes:
@@ -142,13 +105,42 @@ def _read(draft: Draft, table: Table, sha256: str) -> bytes:
     return data
 
 
-class Packer:
+class _Writer:
     def __init__(self, store: Destination, effort: str, group: Callable[[str], str]) -> None:
         self._store = store
         self._level = ZSTD_LEVELS[effort]
         self._group = group
+        self.names: set[str] = set()
+        """The releases rely on these objects."""
 
-    def reusable_blocks(self, table: Table, likely_pins: list[str]) -> list[Block]:
+    def add(
+        self, draft: Draft, data: bytes, previous_pin: str | None, with_blobs: bool
+    ) -> Published:
+        table, pin = Table(data), sha256_of(data)
+        reused, written = list[Block](), list[Block]()
+        if with_blobs:
+            reused = self._reusable_blocks(table, [pin, previous_pin or pin])
+            held = {blob for block in reused for blob in block.blobs}
+            lacking = [blob for blob in table.blobs if blob.sha256 not in held]
+            written = self._write_blocks(lacking, lambda sha256: _read(draft, table, sha256))
+            self._store.merge_index(pin, index_of(reused + written, table))
+            self.names.add(index_name(pin))
+        if self._store.read_if_intact(wanted_table(pin)) is None:
+            self._store.write(table_name(pin), pack_frame(data, self._level))
+        self.names |= {table_name(pin), *(block_name(b.sha256) for b in reused + written)}
+        return Published(
+            family=table.name,
+            pin=pin,
+            previous_pin=previous_pin,
+            entries=len(table),
+            blobs=len(table.blobs),
+            blob_bytes=sum(blob.size for blob in table.blobs),
+            stored_bytes=sum(block.size for block in reused + written),
+            new_bytes=sum(block.size for block in written),
+            absent=tuple(draft.absent),
+        )
+
+    def _reusable_blocks(self, table: Table, likely_pins: list[str]) -> list[Block]:
         """Each is read and found intact, so publishing again also mends a damaged store."""
         needed = {blob.sha256 for blob in table.blobs}
         reused: list[Block] = []
@@ -166,7 +158,7 @@ class Packer:
                 break
         return reused
 
-    def write_blocks(self, blobs: Iterable[Blob], read: Callable[[str], bytes]) -> list[Block]:
+    def _write_blocks(self, blobs: Iterable[Blob], read: Callable[[str], bytes]) -> list[Block]:
         """`read` gives verified bytes. No block mixes targets or groups."""
 
         def kind(blob: Blob) -> tuple[str, str]:

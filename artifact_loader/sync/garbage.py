@@ -31,6 +31,7 @@ from artifact_loader.store.search import Search
 from artifact_loader.sync.sources import Sources
 from artifact_loader.transports.base import Listed, Store
 from kernel_meta.errors import ArtifactError, InputError, IntegrityError, StoreUnavailable
+from kernel_meta.formatting import format_size
 from kernel_meta.table import Table
 
 # What names a thing goes before the thing.
@@ -188,6 +189,13 @@ class Release(NamedTuple):
     """This counts the blocks that it shares with other releases too."""
     written_at: float | None
 
+    def __str__(self) -> str:
+        held = f"{self.held_blobs} of {self.blobs} blobs"
+        facts = [format_size(self.stored_bytes), "no intact table" if self.blobs is None else held]
+        if self.written_at:
+            facts.append(time.strftime("written %Y-%m-%d %H:%M UTC", time.gmtime(self.written_at)))
+        return f"{self.family or '?'} {self.pin[:12]}, {', '.join(facts)}"
+
 
 class Contents:
     """What a store held at one moment."""
@@ -211,10 +219,9 @@ class Contents:
         return [name for name in names if name in self.objects]
 
     def held_blobs(self, pin: str) -> set[str]:
-        blocks: list[Block] = []
-        if pin in self.tables and pin in self.indexes:
-            table = self.tables[pin]
-            blocks = self.indexes[pin].blocks_with(set(table.digests), table)
+        if pin not in self.tables or pin not in self.indexes:
+            return set()
+        blocks = self.indexes[pin].blocks_with(set(self.tables[pin].digests), self.tables[pin])
         present = (block for block in blocks if layout.block_name(block.sha256) in self.objects)
         return {blob for block in present for blob in block.blobs}
 

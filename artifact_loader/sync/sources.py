@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from artifact_loader.manifest import Manifest
 from artifact_loader.parallel import REQUESTS_AT_ONCE, map_in_threads
@@ -32,12 +32,17 @@ class Sources(Search):
                 remote += [s for s in own if s in sources.remote and s not in remote]
         return sources
 
-    def families(self, manifest: Manifest, names: Sequence[str]) -> list[Pinned]:
-        def family(name: str) -> Pinned:
-            pin = manifest.pins[name]
-            return Pinned(pin, open_table(self.table_bytes(pin, name), name, manifest.path))
+    def pinned(self, pins: Mapping[tuple[str, str], Manifest]) -> list[Pinned]:
+        """Opens the table of each family and pin. An error names the manifest."""
 
-        return map_in_threads(family, names, REQUESTS_AT_ONCE if self.remote else 1)
+        def family(item: tuple[str, str]) -> Pinned:
+            name, pin = item
+            return Pinned(pin, open_table(self.table_bytes(pin, name), name, pins[item].path))
+
+        return map_in_threads(family, pins, REQUESTS_AT_ONCE if self.remote else 1)
+
+    def families(self, manifest: Manifest, names: Sequence[str]) -> list[Pinned]:
+        return self.pinned({(name, manifest.pins[name]): manifest for name in names})
 
     def table_bytes(self, pin: str, family: str) -> bytes:
         answers: list[Answer] = []

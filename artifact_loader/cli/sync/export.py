@@ -68,8 +68,8 @@ def run(args: argparse.Namespace) -> int:
     if form == "cyclonedx" and all(map(is_export, paths)):
         held = [part for path in paths for part in read_export(path, settings).parts]
         pins = {part.pin for part in held}
-        chosen = [(one, [n for n in names if one.pins[n] in pins]) for one, names in chosen]
-    parts = select([f for one, names in chosen for f in sources.families(one, names)], filters)
+        chosen = {(name, pin): one for (name, pin), one in chosen.items() if pin in pins}
+    parts = select(sources.pinned(chosen), filters)
     if held is not None:
         parts = _split(parts, blobs_of(held))[0]
     base, parts = _split(parts, _carried_before(args, registries, settings, filters))
@@ -148,7 +148,7 @@ def _carried_before(
             continue
         if args.used:
             note(f"{path} does not say which blobs were used then; give --since the old bundle")
-        wanted = {name for word in args.family for name in word.replace(",", " ").split()}
+        wanted = selecting.words(args.family)
         for old in read_manifests(path):
             # The old tables may be only where the new release is.
             stores = (*(store for one in registries for store in one.manifest.stores), *old.stores)

@@ -12,12 +12,7 @@ from artifact_loader.cli.output import (
     note,
     report,
 )
-from artifact_loader.cli.selecting import (
-    add_dry_run_option,
-    describe_release,
-    parse_size,
-    require_families,
-)
+from artifact_loader.cli.selecting import add_dry_run_option, parse_size, require_families
 from artifact_loader.manifest import Manifest
 from artifact_loader.settings import Settings, read_settings
 from artifact_loader.store.destination import open_destination
@@ -75,8 +70,7 @@ def _retire(args: argparse.Namespace, settings: Settings) -> int:
     seconds, store = _seconds(age), open_destination(args.store[0], settings)
     reasons, done = retire(store, lambda: _manifests(args, settings), seconds, args.delete)
     lines = [
-        f"{describe_release(release)}: {f'stays ({why})' if why else 'goes'}"
-        for release, why in reasons.items()
+        f"{release}: {f'stays ({why})' if why else 'goes'}" for release, why in reasons.items()
     ]
     lines.append(_describe(done, not args.delete))
     if recent := [*reasons.values()].count("recent"):

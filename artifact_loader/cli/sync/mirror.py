@@ -67,6 +67,6 @@ def _every_release(
     releases = [Pinned(pin, Table(sources.table_bytes(pin, pin))) for pin in pins]
     # No manifest is trusted here, so none needs a signature. This one only names the families.
     named = Manifest(origin.store.location, (), {one.table.name: one.pin for one in releases})
-    ((_, families),) = selecting.chosen_pins(args, [named])
+    families = {name for name, _ in selecting.chosen_pins(args, [named])}
     chosen = [release for release in releases if release.table.name in families]
     return sources, select(chosen, selecting.read_filters(args, named.pins))

@@ -60,7 +60,7 @@ def _list_store(
     location, files = store.store.location, len(contents.objects)
     size = sum(one.size for one in contents.objects.values())
     lines = [f"{location}: {counted(len(releases), 'release')}, {files} files, {format_size(size)}"]
-    lines += [selecting.describe_release(one) + ", pinned" * (one.pin in pins) for one in releases]
+    lines += [str(one) + ", pinned" * (one.pin in pins) for one in releases]
     rows = [one._asdict() | {"pinned": one.pin in pins} for one in releases]
     data = {"store": location, "files": files, "bytes": size, "releases": rows}
     report(args, data, "\n".join(lines))
