@@ -23,13 +23,13 @@ _MARK_BYTES = 4096
 _EDIT_PATIENCE_SECONDS = 2.0
 
 unfinished: set[str] = set()
-"""The paths to remove if a signal ends the process."""
+"""These paths are removed if a signal ends the process."""
 _ending = False
 
 
 @contextmanager
 def replacing(path: str, durable: bool = True) -> Iterator[BinaryIO]:
-    """A new file, open for writing and reading back, that takes the name if the block succeeds."""
+    """Yields a new file, to write and read back, that takes the name if the block succeeds."""
     folder = os.path.dirname(path)
     with temporary_name(folder) as temporary:
         make_folders(folder)
@@ -39,7 +39,7 @@ def replacing(path: str, durable: bool = True) -> Iterator[BinaryIO]:
 
 
 def check_output(path: str, kind: str, is_ours: Callable[[str], bool]) -> None:
-    """The rule for every output path: what is there must be empty or be our own earlier output.
+    """Whatever is at an output path must be empty or be our own earlier output.
 
     `kind` names that output, as in "a bundle". A pipe or a device has nothing to lose.
     """
@@ -134,7 +134,7 @@ def share_with_group(file: str | int, folder: str, bits: int = stat.S_IRGRP) -> 
 
 @contextmanager
 def temporary_name(folder: str, prefix: str = "") -> Iterator[str]:
-    """A hidden name. The file or folder that has it is removed after the block, or on a signal."""
+    """Yields a hidden name. Whatever has it is removed after the block, or on a signal."""
     # The files of `tempfile` are private to one user, but stores and caches are shared.
     path = os.path.join(folder, f".{prefix}{os.urandom(8).hex()}{TEMPORARY_SUFFIX}")
     unfinished.add(path)

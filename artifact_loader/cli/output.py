@@ -22,7 +22,7 @@ class UsageError(Exception):
 def add_manifest_option(
     parser: argparse.ArgumentParser, help: str = "the manifest with the pins"
 ) -> None:
-    """For a command that takes one manifest. It finds the path in `args.manifest`."""
+    """The command takes one manifest, and finds its path in `args.manifest`."""
     text = f"{help}; by default ${_VARIABLE}"
     parser.add_argument("-m", "--manifest", action="append", default=[], help=text)
     parser.set_defaults(takes_one_manifest=True)
@@ -42,7 +42,7 @@ def fill_in_manifest(args: argparse.Namespace) -> None:
 def add_manifests_option(
     parser: argparse.ArgumentParser, help: str = "a manifest or a bundle", greedy: bool = False
 ) -> None:
-    """For a command that takes many. If `greedy`, one `-m` takes all the words that follow it."""
+    """The command takes many. If `greedy`, one `-m` takes all the words that follow it."""
     parser.add_argument(
         "-m",
         "--manifest",
@@ -61,7 +61,7 @@ def add_manifests_option(
 def chosen_manifests(
     args: argparse.Namespace, settings: Settings, required: bool = True
 ) -> list[Manifest]:
-    """Each once, in the order given. Their signatures are not checked here."""
+    """Returns each once, in the order given. Their signatures are not checked here."""
     paths = list(args.manifests or settings.manifests)
     if args.installed:
         paths += installed_manifests()

@@ -92,7 +92,7 @@ def choose(
 
 
 class Held(NamedTuple):
-    """Some stores, and what was chosen of the manifests that read them."""
+    """This pairs some stores with what was chosen of the manifests that read them."""
 
     sources: Sources
     parts: list[Part]

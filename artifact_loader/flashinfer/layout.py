@@ -34,7 +34,7 @@ def is_flashinfer(table: Table) -> bool:
 
 
 class Layout:
-    """The files of the FlashInfer families among some tables. It does no I/O."""
+    """Lists the files of the FlashInfer families among some tables. It does no I/O."""
 
     def __init__(self, tables: Iterable[Table], held: Set[str] | None = None) -> None:
         """If `held` is given, the files with other hashes are left out."""

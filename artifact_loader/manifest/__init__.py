@@ -26,25 +26,25 @@ FORMAT_VERSION = 1
 SET_FORMAT_VERSION = 2
 SIGNATURE_SUFFIX = ".sig"
 SIGNATURE_FILE = "a signature", begins_with(rb"(?i)(\xef\xbb\xbf)?\s*ed25519:")
-"""The arguments by which `writing_output` knows one."""
+"""`writing_output` knows one by these arguments."""
 EXPORTED_NAME = "manifest.toml"
-"""The name of the manifest in a bundle, an exported folder or a data wheel."""
+"""The manifest has this name in a bundle, an exported folder or a data wheel."""
 _ENTRY_POINTS = "artifact_loader.manifests"
 
 
 class Manifest(NamedTuple):
     path: str
     stores: tuple[str, ...]
-    """URLs and absolute paths. In the file, a path is relative to the manifest."""
+    """These are URLs and absolute paths. In the file, a path is relative to the manifest."""
     pins: Mapping[str, str]
     text: str = ""
-    """The text that a signature covers."""
+    """A signature covers this text."""
     signatures: str = ""
     """They are read with the manifest, so that they go wherever it is copied or pickled to."""
     is_exported: bool = False
-    """Whether it came from an export or a set, and so cannot be edited or signed."""
+    """One that came from an export or a set cannot be edited or signed."""
     name: str = ""
-    """The file name that it had before it went into a set."""
+    """It had this file name before it went into a set."""
     members: tuple[Manifest, ...] = ()
     """If it stands for a set as a whole, these are the manifests that its pins come from."""
     real_path: str = ""
@@ -67,7 +67,7 @@ class Manifest(NamedTuple):
 
 
 def secret_stores(text: str) -> list[str]:
-    """The stores in a manifest's text that hold credentials, each shown without them."""
+    """Names the stores in a manifest's text that hold credentials, and leaves those out."""
     stores = as_list(parse_toml(text, "a manifest").get("stores", []))
     return [without_secrets(store) for store in stores if without_secrets(store) != store]
 
@@ -99,7 +99,7 @@ class _Set(NamedTuple):
 
 
 def read_manifests(path: str | os.PathLike[str]) -> list[Manifest]:
-    """All that a file, a bundle or an exported folder holds. An export is their only store."""
+    """Reads all that a file, bundle or exported folder holds. An export is their only store."""
     if is_url(path := os.fspath(path)):
         raise InputError(f"{without_secrets(path)} is a URL; a manifest must be a local file")
     try:
@@ -115,7 +115,7 @@ def read_manifests(path: str | os.PathLike[str]) -> list[Manifest]:
 
 
 def read_manifest(path: str | os.PathLike[str]) -> Manifest:
-    """As `read_manifests`, but a set reads as one manifest with the families of all."""
+    """A set reads as one manifest with the families of all."""
     return _joined(read_manifests(path))
 
 
@@ -180,7 +180,7 @@ def _signatures_beside(path: str) -> str:
 
 
 def is_export(path: str) -> bool:
-    """Whether it is a bundle or an exported folder."""
+    """Says whether it is a bundle or an exported folder."""
     from artifact_loader.transports.bundle import is_bundle
 
     inside = (os.path.join(path, name) for name in (EXPORTED_NAME, ROOT))

@@ -107,7 +107,7 @@ class Copy:
 
 
 def record_name(store: FolderStore, output: str, contents: str = "") -> str:
-    """Where a store notes that we wrote an output. The two may be moved together."""
+    """Names the note in a store that we wrote an output. The two may be moved together."""
     place = os.path.relpath(os.path.realpath(output), os.path.realpath(store.location))
     key = hashlib.sha256(os.fsencode(place) + b"\0" + contents.encode())
     return f"{ROOT}/written/{key.hexdigest()}"
@@ -134,7 +134,7 @@ def fit_to_travel(manifest: Manifest) -> Manifest:
 
 
 def by_file_name(manifests: Sequence[Manifest]) -> dict[str, Manifest]:
-    """Each under a plain name of its own, as near to its original's as can be."""
+    """Gives each a plain name of its own, as near to its original's as can be."""
     named: dict[str, Manifest] = {}
     for one in manifests:
         name = one.name or (EXPORTED_NAME if one.is_exported else one.path)

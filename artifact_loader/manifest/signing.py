@@ -24,7 +24,7 @@ _CONTEXT = b"artifact-loader manifest 1\n"
 
 
 def check_signature(manifest: Manifest, trusted_keys: Sequence[str]) -> str:
-    """The trusted key that signed the manifest. Raises IntegrityError if none did."""
+    """Returns the trusted key that signed the manifest. Raises IntegrityError if none did."""
     if manifest.members:
         keys = [check_signature(member, trusted_keys) for member in manifest.members]
         if manifest.pins != {k: v for one in manifest.members for k, v in one.pins.items()}:

@@ -66,7 +66,7 @@ def write_pins(
 
 
 def check_editable(path: str | os.PathLike[str]) -> Manifest | None:
-    """The manifest that pins would be written to, or None if it is yet to be made."""
+    """Returns the manifest that pins would be written to, or None if it is yet to be made."""
     if not os.path.exists(path):
         return None
     if not os.path.isfile(path) or (manifest := read_manifest(path)).is_exported:

@@ -30,7 +30,7 @@ _CHECK_BYTES = 16000
 
 
 class Output(NamedTuple):
-    """A file that changes together with the manifest, with what `check_output` needs of it."""
+    """This file changes together with the manifest, under the rule of `check_output`."""
 
     data: bytes
     kind: str

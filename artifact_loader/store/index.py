@@ -36,7 +36,7 @@ class Block(NamedTuple):
 
 
 class BlockRef(NamedTuple):
-    """A block as an index lists it, with its blobs by `Table.blob_number`."""
+    """An index lists a block so, with its blobs by `Table.blob_number`."""
 
     sha256: str
     size: int

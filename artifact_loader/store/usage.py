@@ -23,12 +23,12 @@ _FIRST_LINES = rb"(\xef\xbb\xbf)?(\s*#[^\r\n]*)*+\s*(\Z|[\w.-]+\s+[0-9a-fA-F]{64
 
 
 class _Seen(NamedTuple):
-    """How far this process has read a log."""
+    """Says how far this process has read a log."""
 
     lines: set[bytes]
     offset: int = 0
     tail: bytes = b""
-    """The bytes before the offset. If they differ, the log was started afresh."""
+    """These bytes lie before the offset. If they differ, the log was started afresh."""
 
 
 _seen: dict[str, _Seen] = {}
@@ -58,7 +58,7 @@ def read_usage(path: str) -> dict[str, set[str]]:
 
 
 def read_misses(path: str) -> list[str]:
-    """The distinct texts, in the order of the log."""
+    """Returns the distinct texts, in the order of the log."""
     return [line[len(_MISS) :] for _, line in _distinct_lines(path) if line.startswith(_MISS)]
 
 

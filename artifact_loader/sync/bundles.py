@@ -41,15 +41,15 @@ _DIGEST_CHARS = 64
 
 
 class Export(NamedTuple):
-    """What a bundle or an exported folder holds."""
+    """Says what a bundle or an exported folder holds."""
 
     manifests: list[Manifest]
     parts: list[Part]
     base: list[Part]
-    """The blobs that a delta leaves to the bundles before it."""
+    """A delta leaves these blobs to the bundles before it."""
     sources: Sources
     blocks: Sequence[Block] = ()
-    """The blocks that have been verified."""
+    """These blocks have been verified."""
 
     @property
     def store(self) -> Store:
@@ -202,7 +202,7 @@ def add_folder(archive: zipfile.ZipFile, folder: Path, prefix: str = "") -> None
 
 
 def file_digest(path: str) -> str | None:
-    """The sha256 of a plain file, or None if there is none to read."""
+    """Returns the sha256 of a plain file, or None if there is none to read."""
     if os.path.isfile(path):
         with suppress(OSError), open(path, "rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

@@ -112,7 +112,7 @@ class Exporter:
 
 
 class _Tree:
-    """A folder that a library reads. It may hold others' files, so the cache lists ours."""
+    """A library reads this folder. It may hold others' files, so the cache lists ours."""
 
     def __init__(self, folder: str, cache: FolderStore, parts: Sequence[Part]) -> None:
         self._files, self._cache = FolderStore(folder, durable=False), cache
@@ -126,7 +126,7 @@ class _Tree:
                 if sha256 in part.blobs and hashes.setdefault(check_path(path), sha256) != sha256:
                     raise InputError(f"{part.table.name} and another family differ at {path}")
         self.lacking: dict[str, list[str]] = {}
-        """The paths that each blob is yet to be written to."""
+        """Each blob is yet to be written to these paths."""
         for path, sha256 in hashes.items():
             if os.path.lexists(file := self._files.path(path)):
                 if file_digest(file) == sha256:

@@ -198,7 +198,7 @@ class Release(NamedTuple):
 
 
 class Contents:
-    """What a store held at one moment."""
+    """Says what a store held at one moment."""
 
     def __init__(self, store: Destination) -> None:
         self.store = store

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Part(NamedTuple):
-    """A table, and the chosen ones of its blobs."""
+    """A part is a table and the chosen ones of its blobs."""
 
     pin: str
     table: Table
@@ -34,10 +34,10 @@ class Filters(NamedTuple):
 
     devices: Sequence[Device] = ()
     where: Mapping[str, Sequence[str]] = MappingProxyType({})
-    """The values that each column may have."""
+    """Each column may have these values."""
     requirements: Sequence[Requirement] | None = None
     used: Mapping[str, set[str]] | None = None
-    """The hashes that usage logs name, by family."""
+    """Usage logs name these hashes, by family."""
     hosts: Sequence[str] = ()
 
 
@@ -61,7 +61,7 @@ def select(families: Sequence[Pinned], filters: Filters, strict: bool = True) ->
 
 
 def chosen_before(older: Iterable[Pinned], filters: Filters) -> set[str]:
-    """What the same filters chose from an older release. A usage log is of one release alone."""
+    """Returns what the same filters chose from an older release. A usage log is of one alone."""
     filters = filters._replace(used=None if filters.used is None else {})
     chosen: set[str] = set()
     for family in older:

@@ -13,7 +13,7 @@ CONNECT_SECONDS = 4.0
 
 
 class StoreFailure(StoreUnavailable):
-    """One store's answer for one object. Its text holds no secret. Asking again will not help."""
+    """One store failed for one object. The text holds no secret. Asking again will not help."""
 
 
 class Missing(StoreFailure):
@@ -55,7 +55,7 @@ class Listed(NamedTuple):
     name: str
     size: int
     modified: float | None
-    """When it was last written, in seconds since the epoch, if the store knows."""
+    """It was last written this many seconds after the epoch, if the store knows."""
 
 
 class Readable(Protocol):

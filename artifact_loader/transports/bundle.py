@@ -57,7 +57,7 @@ class BundleStore(Store):
             self.archive()
 
     def archive(self) -> Archive:
-        """The bundle that has the name at this moment."""
+        """Returns the bundle that has the name at this moment."""
         with _as_store_failure(self.location):
             if not (self._latest and self._latest.is_current()):
                 self._latest = Archive(self.location)
@@ -100,7 +100,7 @@ class BundleStore(Store):
 
 
 class Archive:
-    """One export of a bundle. It keeps its files open, so that it outlasts their replacement."""
+    """This is one export of a bundle. It keeps its files open, and so outlasts a new one."""
 
     def __init__(self, path: str) -> None:
         self._path, self._own_stamp = path, _stamp(path)
@@ -119,7 +119,7 @@ class Archive:
         )
 
     def is_intact(self) -> bool:
-        """Whether its files are still open, and nothing has been written over them."""
+        """Says whether its files are still open, and nothing has been written over them."""
         try:
             return list(map(_stamp, self._descriptors)) == self._stamps
         except OSError:
@@ -161,7 +161,7 @@ class Archive:
 
     @contextmanager
     def reading(self, start: int = 0, size: int | None = None) -> Iterator[io.BufferedReader[Any]]:
-        """A range of the bytes that its files make when they are joined."""
+        """Yields a range of the bytes that its files make when they are joined."""
         left = max(self._starts[-1] - start, 0) if start >= 0 else 0
         span = _Span(self, start, left if size is None else min(size, left))
         with _as_store_failure(self._path), io.BufferedReader(span) as file:
@@ -180,7 +180,7 @@ class Archive:
 
 
 def is_bundle(path: str) -> bool:
-    """Whether it is meant as one, by its first bytes or as a part. It may yet be another ZIP."""
+    """Says whether it is meant as one, by its first bytes or as a part. It may be any ZIP."""
     if not os.path.isfile(path):
         return False
     with suppress(OSError), open(path, "rb") as file:

@@ -85,7 +85,7 @@ class _Response(http.client.HTTPResponse):
 
 
 class PacedConnection(http.client.HTTPConnection):
-    """A mixin for urllib3's connections. It sends the body only once the read timeout is set."""
+    """This mixin for urllib3's connections sends the body only once the read timeout is set."""
 
     response_class = _Response
     _body = b""
@@ -122,7 +122,7 @@ class PacedConnection(http.client.HTTPConnection):
 
 
 def while_progressing(request: Callable[[], T], timeout_seconds: float) -> T:
-    """For a library that reports no progress, so all of this process's sockets stand in for it."""
+    """The library reports no progress, so all of this process's sockets stand in for it."""
     outcome: Future[T] = Future()
 
     def run() -> None:

@@ -23,7 +23,7 @@ def is_url(location: str) -> bool:
 
 
 def locate(location: str, base_folder: str = "") -> str:
-    """A URL as it is, or an absolute path."""
+    """Returns a URL as it is, or an absolute path."""
     location = location.strip()
     if location.lower().startswith("file://"):
         from urllib.parse import unquote
@@ -52,7 +52,7 @@ def parse_url(url: str) -> SplitResult:
 
 
 def without_secrets(location: str) -> str:
-    """The location without its user, password and query. Any text is accepted."""
+    """Returns the location without its user, password and query. Any text is accepted."""
     if not is_url(location):
         return location.rpartition("@")[2] if _has_login(location) else location
     if re.fullmatch(_NOTHING_TO_HIDE, location):
@@ -67,7 +67,7 @@ def without_secrets(location: str) -> str:
 
 
 def without_secrets_in(message: str) -> str:
-    """For another program's message, in which URLs stand among other words."""
+    """Cleans another program's message, in which URLs stand among other words."""
     return re.sub(r"\w+://\S+", lambda url: without_secrets(url[0]), message)
 
 
@@ -87,7 +87,7 @@ def _parsed(url: str) -> SplitResult | None:
 
 
 def _is_login_cut_short(parts: SplitResult) -> bool:
-    """Whether the "host" is the start of a login that holds a bare /, ? or #."""
+    """Says whether the "host" is the start of a login that holds a bare /, ? or #."""
     _, at, after = f"{parts.path}?{parts.query}#{parts.fragment}".rpartition("@")
     host = parts.hostname or "localhost"
     if not at or re.fullmatch(r"localhost|[\d.]{7,}|.*:.*", host):

@@ -12,7 +12,7 @@ from kernel_meta import limits
 from kernel_meta.errors import InputError
 
 _LABEL = r"/\*\s*+(m[A-Z0-9]\w*+)\s*+\*/"
-"""A comment such as `/* mTileM */`. These stay, for nothing else names a GEMM option."""
+"""Comments such as `/* mTileM */` stay, for nothing else names a GEMM option."""
 
 _STRING_OR_COMMENT = re.compile(
     rf'"(?:[^"\\\n]|\\.)*+"?|//.*|(?!{_LABEL})/\*(?s:.*?)(?:\*/|\Z)',
@@ -33,7 +33,7 @@ _ITEM = re.compile(
 
 
 class Braces(NamedTuple):
-    """One braced list: a row, or a list inside one."""
+    """A braced list is a row, or a list inside one."""
 
     line: int
     """This is the line of the row that it belongs to."""

@@ -52,7 +52,7 @@ class ListedRow(NamedTuple):
 
 
 class BadRow(NamedTuple):
-    """A row that cannot be read. It stops the import of its family, unless it is excluded."""
+    """A row that cannot be read stops the import of its family, unless it is excluded."""
 
     where: str
     text: str

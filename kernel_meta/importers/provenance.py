@@ -57,7 +57,7 @@ def package_of(tree: Tree) -> Origin | None:
 
 
 def was_dropped(name: str, about: Json, sibling: str, before: Json, after: Json) -> bool:
-    """Whether a family came from the source of `sibling`, whose new release no longer has it.
+    """Says whether a family came from the source of `sibling`, whose new release lacks it.
 
     `about` is the family's own, and `before` and `after` are those of the sibling's two tables.
     """

@@ -138,7 +138,7 @@ def _split(parts: Sequence[Part], blobs: set[str]) -> tuple[list[Part], list[Par
 def _carried_before(
     args: argparse.Namespace, registries: Sequence[Registry], settings: Settings, filters: Filters
 ) -> set[str]:
-    """The blobs that the other side has, by `--since`."""
+    """Returns the blobs that the other side has, by `--since`."""
     # An old release only leaves things out, so it needs no signature.
     settings, carried = settings._replace(trusted_keys=()), set[str]()
     for path in args.since:

@@ -36,7 +36,7 @@ _NESTED_SUFFIX = "_CHECKSUMS"
 
 
 class Literal(NamedTuple):
-    """A string in the source. `source[start:end]` is its bytes, quotes included."""
+    """`source[start:end]` is this string's bytes, quotes included."""
 
     value: str
     line: int
@@ -45,7 +45,7 @@ class Literal(NamedTuple):
 
 
 class Pin(NamedTuple):
-    """One folder of a FlashInfer store, and the sha256 of its `checksums.txt`."""
+    """A pin names one folder of a FlashInfer store, and the sha256 of its `checksums.txt`."""
 
     name: str
     """The folders of one nested pin share a name, such as `DSL_FMHA`, and a path literal."""
