@@ -63,7 +63,7 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
         return environment.get(f"ARTIFACT_LOADER_{name}", "").strip()
 
     return Settings(
-        cache=_absolute(variable("CACHE") or _default_cache()),
+        cache=_absolute(variable("CACHE") or default_cache()),
         stores=_stores(variable("STORES")),
         offline=parse_switch("ARTIFACT_LOADER_OFFLINE", variable("OFFLINE")),
         timeout_seconds=_seconds(variable("TIMEOUT") or "20"),
@@ -91,7 +91,7 @@ def _unpickle(fields: Mapping[str, Any]) -> Settings:
     return read_settings()._replace(**fields)
 
 
-def _default_cache() -> str:
+def default_cache() -> str:
     import platformdirs
 
     # With no home, platformdirs raises, or in older releases leaves the `~` in place.

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import BinaryIO
 
 from artifact_loader.files import make_folders, replacing
-from artifact_loader.settings import Settings
+from artifact_loader.settings import Settings, default_cache
 from artifact_loader.store.layout import (
     BLOBS,
     CACHE_MARK,
@@ -65,9 +65,10 @@ class Cache(FolderStore):
 
         if has(STORE_MARK) or has(CACHE_MARK):
             return has(STORE_MARK)
-        # With no mark, a cache is known by its unpacked copies, which only an export has too.
-        has_tables = bool(digests_in(self, TABLES))
-        return has_tables and not has(CACHE_MARK) and (has("manifest.toml") or not has(BLOBS))
+        if not digests_in(self, TABLES) or has(CACHE_MARK):  # A rival may just have marked it.
+            return False
+        # With no mark, a cache is known by its place, or by unpacked copies that are no export's.
+        return has("manifest.toml") or not (has(BLOBS) or self.location == default_cache())
 
     def write_failure(self, error: OSError) -> CacheError:
         return CacheError(

@@ -201,6 +201,7 @@ class Contents:
     """Says what a store held at one moment."""
 
     def __init__(self, store: Destination) -> None:
+        _require_folder(store)
         self.store = store
         folders = [*_FOLDERS[:2], *[layout.BLOBS] * store.store.is_local, layout.BLOCKS]
         # Blocks are listed first, so that a block's index is seen if it was there by then.
@@ -250,6 +251,7 @@ def retire(
     `manifests` reads them anew, since a pin counts if it was written before we took our turn.
     """
     manifests()  # A mistake in one is reported before anything is written.
+    _require_folder(store)
     with store.deleting() if deletes else nullcontext() as delete:
         contents, recent_since = Contents(store), time.time() - min_age_seconds
         releases = _reasons(contents, manifests(), recent_since)
@@ -264,6 +266,12 @@ def retire(
             for one in sorted(doomed, key=_deletion_order):
                 delete(one.name)
     return releases, Collected(len(doomed), _bytes(doomed), len(kept), _bytes(kept))
+
+
+def _require_folder(store: Destination) -> None:
+    """A mistyped path must not pass for an empty store, nor become one."""
+    if store.store.is_local and not os.path.exists(store.store.location):
+        raise InputError(f"{store.store.location} does not exist")
 
 
 def _reasons(

@@ -117,6 +117,21 @@ def test_a_cache_with_no_mark_is_collected(manifest, sync, cache_folder):
     assert sync("gc", "--max-size=0", "--json").data["kept_files"] == 0
 
 
+def test_the_default_cache_needs_no_mark_or_unpacked_copy(manifest, sync, monkeypatch, tmp_path):
+    monkeypatch.delenv("ARTIFACT_LOADER_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    os.renames("store/v1", "xdg/artifact-loader/v1")
+    os.rmdir("xdg/artifact-loader/v1/.store")
+    assert all_read_right(entries(manifest))
+    assert sync("gc", "--max-size=0", "--json").data["kept_files"] == 0
+
+
+@pytest.mark.parametrize("command", [["status"], ["gc", "--delete"]])
+def test_a_mistyped_store_is_an_error(manifest, sync, command):
+    assert "does not exist" in sync(*command, "-m", manifest, "--store=stroe", code=1).err
+    assert not os.path.exists("stroe")
+
+
 def one_kernel_never_changes(release):
     rows = [make_row("sm_80", head_dim=n and 10 * release + n) for n in range(8)]
     publish([make_draft(rows)], "store", "m.toml")
