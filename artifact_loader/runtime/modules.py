@@ -49,9 +49,10 @@ def on_this_host(device: Device, table: Table) -> Device:
 
 def this_host(needs: Iterable[str]) -> str:
     """Looking for a CUDA runtime loads it, so this looks only for those that are needed."""
+    installed = _installed()  # It may import torch, which must get the runtime that it came with.
     majors = {version for one in needs for version in parse_host(one).versions.get("cudart", ())}
     runtimes = tuple(v for v in sorted(majors) if _open_library(f"libcudart.so.{v[0]}", v[0]))
-    return str(Host(os.uname().machine, {**_installed(), "cudart": runtimes}))
+    return str(Host(os.uname().machine, {**installed, "cudart": runtimes}))
 
 
 def load_module(row: Row, read: Read) -> Any:

@@ -52,11 +52,15 @@ class HostModule(NamedTuple):
         """Shows its functions as kernels. With no GPU code inside it, it serves any `arch`."""
         kernels = {name: Kernel(name, "", "host") for name in self.functions}
         traits = dict.fromkeys(kernels, Traits())
-        compilers = {image.target: image.compiler for image in self.code}
+        shown = Image(parse_target(arch), kernels, traits, self.min_driver, host=self.needs)
         return [
-            Image(target, kernels, traits, self.min_driver, compiler, host=self.needs)
-            for target, compiler in (compilers or {parse_target(arch): ""}).items()
-        ]
+            shown._replace(
+                target=one.target,
+                compiler=one.compiler,
+                min_driver=max(one.min_driver, self.min_driver),
+            )
+            for one in self.code
+        ] or [shown]
 
 
 def inspect_kernel(data: bytes, symbol: str | None, arch: str, where: str) -> KernelFacts:
@@ -82,7 +86,9 @@ def read_module(data: bytes, where: str) -> HostModule:
             )
         code = [image for part in host.embedded_code(data) for image in _read_images(part)]
     runtimes = (version[0] * 1000 for version in needs.versions.get("cudart", ()))
-    min_driver = max([0, *runtimes, *(image.min_driver for image in code)])
+    # A driver that is too old for the PTX can still run the machine code beside it.
+    machine_code = [image for image in code if not image.target.ptx] or code
+    min_driver = max([0, *runtimes, *(image.min_driver for image in machine_code)])
     return HostModule(str(needs), functions, min_driver, code)
 
 

@@ -13,6 +13,7 @@ from kernel_meta.hosts import Host, Version, parse_version
 
 FUNCTION_PREFIX = "__tvm_ffi_"
 
+_EXPORTED = rf"{FUNCTION_PREFIX}(?!_metadata_|_doc_)(.+)"
 _CPUS = {62: "x86_64", 183: "aarch64"}
 _ET_DYN, _DT_NEEDED = 3, 1
 # A module carries no version of TVM-FFI, so the functions that it calls tell which it needs.
@@ -46,7 +47,7 @@ def read_library(data: bytes) -> tuple[Host, list[str]]:
     if int.from_bytes(data[16:18], "little") != _ET_DYN:
         raise BinaryError("it is no shared library; link it with -shared")
     defined, undefined = elf.symbols(".dynsym", entry_bits=None)
-    exported = (re.fullmatch(rf"{FUNCTION_PREFIX}([^_].*)", name) for name in defined.values())
+    exported = (re.fullmatch(_EXPORTED, name) for name in defined.values())
     functions = sorted(match[1] for match in exported if match)
     needs: dict[str, list[Version]] = {
         "tvm-ffi": [_FIRST_TVM_FFI, *(_TVM_FFI_SINCE.get(name, ()) for name in undefined)]

@@ -12,11 +12,14 @@ from artifact_loader.cli.main import artifact_sync
 from artifact_loader.publish.publisher import publish
 from artifact_loader.runtime import modules
 from kernel_meta.arch import Device
-from kernel_meta.binaries import read_module
+from kernel_meta.binaries import find_image, read_module
 from kernel_meta.errors import BinaryError, InputError, KernelNotFound, LaunchError, RequestError
 from kernel_meta.hosts import parse_host, unmet_needs
 from kernel_meta.table_writer import encode_table
+from tests.binaries.test_inspection import offload_bundle
+from tests.support.elf import code_object
 from tests.support.host_modules import publish_modules
+from tests.support.launching import compiled
 from tests.support.stand_in import compile_cpp
 from tests.support.tables import make_draft, make_row
 
@@ -198,3 +201,19 @@ def test_a_proof_compares_the_stated_needs_with_the_binary(command, image, tmp_p
     (tmp_path / "needs.toml").write_text('[[require]]\nfamily = "ops"\n')
     found, text = command("check", "-m", manifest, "needs.toml", "--store", "store")
     assert found == code and ("needs glibc" in text) == bool(code)
+
+
+@pytest.mark.parametrize(("section", "target"), [(".rodata", "sm_90a"), (".hip_fatbin", "gfx942")])
+def test_the_targets_are_those_of_the_code_inside(tmp_path, section, target):
+    if target == "gfx942":
+        code = offload_bundle(code_object("k"))
+    else:
+        code = compiled(b"__global__ void k() {}", target)
+    (tmp_path / "code").write_bytes(code)
+    assembly = rf".pushsection {section}, \"a\"\n.incbin \"{tmp_path}/code\"\n.popsection"
+    (tmp_path / "m.cpp").write_text(f'asm("{assembly}"); extern "C" void __tvm_ffi_f() {{}}')
+    compile_cpp("-shared", "-fPIC", tmp_path / "m.cpp", "-o", tmp_path / "m.so")
+    module = read_module((tmp_path / "m.so").read_bytes(), "m.so")
+    assert module.targets == [target]
+    with pytest.raises(BinaryError, match=f"built for {target}, not for sm_80"):
+        find_image(module.images("sm_80"), "f", "sm_80", "m.so")
