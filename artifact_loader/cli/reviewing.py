@@ -1,16 +1,32 @@
-"""What `check` and `bump` share: the requirements, and how findings are judged and shown."""
+"""What `check`, `diff` and `bump` share."""
 
 from __future__ import annotations
 
 import argparse
+import atexit
+import gc
 import glob
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from artifact_loader.cli.output import UsageError, add_manifest_option
 
 if TYPE_CHECKING:
     from kernel_meta.analysis.presence import Requirement
+
+
+@contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """A review keeps most of what it makes, so looking for cycles every 700 objects is wasted."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)  # Python's exit would search all of it several times more.
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def add_check_options(parser: argparse.ArgumentParser) -> None:

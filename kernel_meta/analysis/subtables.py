@@ -6,6 +6,7 @@ one of its groups would take quadratic time.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -30,6 +31,9 @@ class Subtable(Matcher):
         self.numbers = numbers or range(len(table))
 
     def numbers_of(self, rows: RowSet) -> list[int]:
+        end, count = rows.bit_length(), rows.bit_count()
+        if rows >> end - count == (1 << count) - 1:  # A group's rows stand together.
+            return list(self.numbers[end - count : end])
         return [self.numbers[place] for place in row_numbers(rows)]
 
     def groups(
@@ -38,9 +42,9 @@ class Subtable(Matcher):
         """The rows that agree in some columns, where there are at least `least` of them."""
         planes = [plane for name in names for plane in self.columns[name].field.planes]
         keys, width = _interleaved(planes), len(planes)
-        places: dict[bytes, list[int]] = {}
+        places = defaultdict[bytes, list[int]](list)
         for place in range(len(self.numbers)) if rows is None else row_numbers(rows):
-            places.setdefault(keys[place * width : (place + 1) * width], []).append(place)
+            places[keys[place * width : (place + 1) * width]].append(place)
         for batch in _batches(group for group in places.values() if len(group) >= least):
             subtable, start = self._narrowed([place for group in batch for place in group]), 0
             for group in batch:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from artifact_loader.cli.output import UsageError, report
-from artifact_loader.cli.reviewing import add_check_options, chosen_requirements
+from artifact_loader.cli.reviewing import add_check_options, chosen_requirements, collecting_rarely
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--junit", metavar="FILE", help="also write JUnit XML")
 
 
+@collecting_rarely()
 def run(args: argparse.Namespace) -> int:
     from artifact_loader.files import begins_with, check_output, writing_output
     from artifact_loader.libraries import recorded

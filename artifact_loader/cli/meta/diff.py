@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 
 from artifact_loader.cli.output import UsageError, note, print_json
+from artifact_loader.cli.reviewing import collecting_rarely
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--fail-on-breaking", action="store_true", help="exit with 1 if it breaks")
 
 
+@collecting_rarely()
 def run(args: argparse.Namespace) -> int:
     from artifact_loader.manifest import read_manifest
     from artifact_loader.review.comparing import compare_manifests, entries_without_hash

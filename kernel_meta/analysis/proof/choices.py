@@ -82,8 +82,7 @@ class Prover:
         parts.append(map(self.without_binary.__contains__, numbers))
         if self.signature:
             parts += [(id(table.launch(n)) for n in numbers), map(self.kernel_facts, numbers)]
-        ids: dict[object, int] = {}
-        return [ids.setdefault(key, len(ids)) for key in zip(*parts, strict=True)]
+        return list(map(dict[object, int]().setdefault, zip(*parts, strict=True), numbers))
 
     def choose(
         self, group: Group, device: Device, calls: Calls, derived: frozenset[str] = frozenset()
