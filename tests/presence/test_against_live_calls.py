@@ -124,4 +124,4 @@ def test_unreachable_entries_are_those_that_no_request_gets(check, seed):
     assert flagged == {row.symbol for row in table.rows} - reached
     assert audit.ambiguous
     for device, request in audit.ambiguous:
-        assert answer(resolver, *device, **request) is AmbiguousRequest
+        assert answer(resolver, device.arch, device.driver, **request) is AmbiguousRequest
