@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
+from kernel_meta.analysis.proof.launches import MAX_BLOCK_DEPTH, max_threads
 from kernel_meta.arch import KNOWN_CHIPS, Device, parse_device, parse_target, runs_on
 from kernel_meta.binaries.image import Member, Traits
 from kernel_meta.binaries.symbols import demangle
@@ -16,9 +17,6 @@ from kernel_meta.errors import BinaryError
 from kernel_meta.launch.params import FIELD_BYTES, REAL_BYTES, Param
 from kernel_meta.model import Json, Kernel
 
-# These hold on every NVIDIA chip since sm_70, by cuda_occupancy.h.
-_BLOCK_REGISTERS, _REGISTER_STEP, _THREAD_STEP = 65536, 8, 128
-_MAX_BLOCK_DEPTH = 64
 _SCALAR_TYPES: list[tuple[Any, str]] = [
     ("float", "float|double"),
     ("pointer", r".*\*"),
@@ -51,18 +49,13 @@ def check_block(kernel: Kernel, traits: Traits, block: Sequence[int]) -> None:
             f"{kernel.symbol} was compiled for blocks of exactly {list(traits.block)}, "
             f"but its launch declares {list(block)}"
         )
-    if kernel.kind == "hsaco":
-        return
-    if padded[2] > _MAX_BLOCK_DEPTH:
-        raise BinaryError(f"a block's third size is at most {_MAX_BLOCK_DEPTH}, not {padded[2]}")
-    if kernel.registers:
-        registers = kernel.registers + -kernel.registers % _REGISTER_STEP
-        threads = _BLOCK_REGISTERS // registers // _THREAD_STEP * _THREAD_STEP
-        if math.prod(block) > threads:
-            raise BinaryError(
-                f"{kernel.symbol} uses {kernel.registers} registers a thread, which allows "
-                f"{threads} threads a block, but its launch declares {list(block)}"
-            )
+    if kernel.kind != "hsaco" and padded[2] > MAX_BLOCK_DEPTH:
+        raise BinaryError(f"a block's third size is at most {MAX_BLOCK_DEPTH}, not {padded[2]}")
+    if math.prod(block) > (threads := max_threads(kernel)):
+        raise BinaryError(
+            f"{kernel.symbol} uses {kernel.registers} registers a thread, which allows "
+            f"{threads} threads a block, but its launch declares {list(block)}"
+        )
 
 
 def check_params(

@@ -34,9 +34,8 @@ from kernel_meta.binaries import Image, find_image, read_images, read_module
 from kernel_meta.binaries.host import is_for_a_cpu
 from kernel_meta.binaries.image import Traits
 from kernel_meta.errors import BinaryError, InputError
-from kernel_meta.launch import check_launch, size_names
 from kernel_meta.launch.call import Signature
-from kernel_meta.launch.description import read_row
+from kernel_meta.launch.description import check_launch, read_row
 from kernel_meta.model import Blob, Contents, Draft, Json, Kernel, Row
 from kernel_meta.table_writer import encode_table
 from kernel_meta.userfiles import as_list, parse_record, read_text
@@ -57,7 +56,8 @@ class _RawLaunch(NamedTuple):
 def build_family(
     spec: Spec, progress: Progress = lambda done, total: None, settings: Settings | None = None
 ) -> Draft:
-    sizes = size_names(spec.call, spec.columns) if spec.call else []
+    signature = Signature(spec.call, spec.columns, "call") if spec.call else None
+    sizes = signature.sizes if signature else []
     contents = Contents(spec.name, list(spec.columns.values()), [], [], {}, spec.call, sizes)
     builders: dict[type, Builder] = {
         CudaBuild: NvrtcBuilder(),
@@ -73,7 +73,7 @@ def build_family(
     results = (
         next(compiled) if type(j.build) in builders else partial(_take, j, read) for j in flat
     )
-    assembler = _Assembler(spec)
+    assembler = _Assembler(spec, signature)
     rows = [
         assembler.row(variant, of_variant, list(islice(results, len(of_variant))))
         for variant, of_variant in zip(spec.variants, jobs, strict=True)
@@ -83,7 +83,8 @@ def build_family(
         "provenance": _provenance(spec, flat, assembler.compilers),
     }
     contents = contents._replace(rows=rows, blobs=assembler.blobs, about=_stated(about))
-    check_launches(contents)
+    if signature:
+        check_launches(contents, signature)
     sources = assembler.sources
 
     def read_blob(sha256: str) -> bytes:
@@ -158,9 +159,8 @@ def _read_binary(data: bytes, where: str, module_arch: str) -> tuple[str, list[I
 
 
 class _Assembler:
-    def __init__(self, spec: Spec) -> None:
-        self._spec = spec
-        self._signature = Signature(spec.call, spec.columns, "call") if spec.call else None
+    def __init__(self, spec: Spec, signature: Signature | None) -> None:
+        self._spec, self._signature = spec, signature
         self._launches: dict[str, Json] = {}
         self._read = lru_cache(_FILES_KEPT)(_read_binary)
         self.blobs: list[Blob] = []

@@ -14,10 +14,7 @@ from kernel_meta.launch.description import read_launch
 from kernel_meta.model import Contents, Row
 
 
-def check_launches(contents: Contents) -> None:
-    if contents.call is None:
-        return
-    signature = Signature(contents.call, contents.columns, "call")
+def check_launches(contents: Contents, signature: Signature) -> None:
     rows = [row for row in contents.rows if not row.host]
     used = names_in([contents.call, *{id(row.launch): row.launch for row in rows}.values()])
     used &= signature.columns.keys()

@@ -17,7 +17,8 @@ from kernel_meta.arch import parse_target
 from kernel_meta.columns import COLUMN_TYPES, Column, Value, format_value, format_values
 from kernel_meta.dtypes import DTYPES
 from kernel_meta.errors import InputError, RequestError, suggestion
-from kernel_meta.launch import check_call, check_guard, size_names
+from kernel_meta.launch.call import Signature
+from kernel_meta.launch.scope import check_guard
 from kernel_meta.model import Json
 from kernel_meta.names import check_column_name, check_family_name
 from kernel_meta.userfiles import as_list, parse_record, parse_value, read_toml
@@ -186,8 +187,8 @@ def read_spec(path: str | os.PathLike[str]) -> Spec:
     document = parse_record(_Document, read_toml(file), str(file))
     columns = {n: _column(n, t, f"{file}: column {n}") for n, t in document.columns.items()}
     launches = {n: _launch(n, t, f"{file}: launch {n}") for n, t in document.launch.items()}
-    call = None if document.call is None else check_call(document.call, columns, f"{file}: call")
-    sizes = size_names(call, columns) if call else []
+    read = None if document.call is None else Signature(document.call, columns, f"{file}: call")
+    call, sizes = (read.json, read.sizes) if read else (None, [])
     variants: list[Variant] = []
     for number, table in enumerate(document.variants, 1):
         where = f"{file}: [[variants]] {number}"

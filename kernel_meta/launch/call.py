@@ -60,15 +60,6 @@ class _Call(NamedTuple):
     checks: list[Check | Written] = []  # noqa: RUF012
 
 
-def check_call(call: Any, columns: Columns, where: str) -> dict[str, Any]:
-    return Signature(call, columns, where).json
-
-
-def size_names(call: Json, columns: Columns) -> list[str]:
-    """The names other than columns that guards may use."""
-    return Signature(call, columns, "call").sizes
-
-
 def is_tensor(argument: Json) -> bool:
     return "shape" in argument
 
@@ -118,6 +109,7 @@ class Signature:
 
     @property
     def sizes(self) -> list[str]:
+        """Guards may use these names besides the columns."""
         integers = [scalar.name for scalar in self.scalars if scalar.type != "float"]
         return sorted({*self.dimensions, *integers, *self.lets} - self.columns.keys())
 

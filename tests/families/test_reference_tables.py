@@ -16,7 +16,7 @@ from artifact_loader.manifest import read_manifest
 from artifact_loader.publish.publisher import publish
 from artifact_loader.store.verify import sha256_of
 from kernel_meta.arch import parse_device
-from kernel_meta.launch import size_names
+from kernel_meta.launch.call import Signature
 from kernel_meta.model import Blob, Contents, Draft, Kernel, Row
 from tests.families.scenarios import FAMILIES, SCENARIOS
 from tests.support import stand_in
@@ -39,7 +39,7 @@ def unbuilt(name):
     kernels = (Kernel("kernel", sha256_of(image)),)
     rows = [Row(one.arch, one.values, kernels, one.guard) for one in spec.variants]
     columns, blobs = list(spec.columns.values()), [Blob(sha256_of(image), len(image))]
-    sizes = size_names(spec.call, columns)
+    sizes = Signature(spec.call, columns, "call").sizes
     return Draft(Contents(name, columns, rows, blobs, {}, spec.call, sizes), lambda _: image)
 
 

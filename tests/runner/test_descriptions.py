@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 
 from kernel_meta.columns import Column
 from kernel_meta.errors import BinaryError, InputError
-from kernel_meta.launch import check_call, check_launch, size_names
 from kernel_meta.launch.call import Signature
 from kernel_meta.launch.call_plan import CallPlan
-from kernel_meta.launch.description import read_row
+from kernel_meta.launch.description import check_launch, read_row
 from kernel_meta.launch.launch_plan import launch_plan
 from kernel_meta.model import Kernel, Row
 from tests.support.launching import documented_example, native_kernel
@@ -35,12 +34,12 @@ def test_the_documented_example_survives_being_stored():
     call, columns, row = documented_example()
     stored = json.loads(json.dumps([call, row.launch], sort_keys=True))
     assert [
-        check_call(stored[0], columns, ""),
+        Signature(stored[0], columns, "").json,
         check_launch(stored[1], call, columns, ""),
     ] == stored
     assert CallPlan("f", stored[0], columns[::-1]).text == CallPlan("f", call, columns).text
-    assert {"group", "q_len", "window"} < set(size_names(call, columns))
-    assert not {"scale", "head_dim", "mask"} & set(size_names(call, columns))
+    assert {"group", "q_len", "window"} < set(Signature(call, columns, "call").sizes)
+    assert not {"scale", "head_dim", "mask"} & set(Signature(call, columns, "call").sizes)
 
 
 def test_the_first_documented_example_is_valid(request):
@@ -48,7 +47,7 @@ def test_the_first_documented_example_is_valid(request):
     spec = tomllib.loads(re.search(r"```toml\n(.*?)```", page, re.S)[1])
     columns = [Column("dtype", "dtype"), Column("hidden", "int")]
     check_launch(spec["launch"]["main"], spec["call"], columns, "")
-    assert size_names(spec["call"], columns) == ["rows"]
+    assert Signature(spec["call"], columns, "call").sizes == ["rows"]
 
 
 @pytest.mark.parametrize(
@@ -78,7 +77,7 @@ def test_the_first_documented_example_is_valid(request):
 )
 def test_a_wrong_call_is_refused(call, message):
     with pytest.raises(InputError, match=message):
-        check_call(call, COLUMNS, "call")
+        Signature(call, COLUMNS, "call")
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ from artifact_loader.runtime.gpus import CUDA
 from artifact_loader.settings import Settings
 from kernel_meta.binaries import inspect_kernel
 from kernel_meta.columns import Column
-from kernel_meta.launch import check_call, check_launch, size_names
+from kernel_meta.launch.call import Signature
+from kernel_meta.launch.description import check_launch
 from kernel_meta.launch.params import read_param
 from kernel_meta.model import Blob, Contents, Kernel, Row
 from kernel_meta.resolve.resolver import Resolver
@@ -37,7 +38,7 @@ class SmallFamily:
     def __init__(self, text, columns=(), entries=({},), image=None, arch="compute_80"):
         spec = tomllib.loads(text)
         symbols = [kernel.pop("symbol", None) for kernel in spec["launch"]["kernels"]]
-        call = check_call(spec["call"], columns, "call")
+        call = Signature(spec["call"], columns, "call").json
         launch = check_launch(spec["launch"], call, columns, "launch")
         self.images, self.reads, self.requests, rows = {}, [], [], []
         for number, values in enumerate(map(dict, entries)):
@@ -53,7 +54,7 @@ class SmallFamily:
             driver = values.pop("min_driver", 0)
             rows.append(Row(built_for, values, tuple(kernels), guard, launch, driver))
         blobs = [Blob(sha256, len(data)) for sha256, data in self.images.items()]
-        sizes = size_names(call, columns)
+        sizes = Signature(call, columns, "call").sizes
         self.rows = rows
         self.table = Table(encode_table(Contents("op", columns, rows, blobs, {}, call, sizes)))
         self._resolver = Resolver(self.table)
@@ -98,7 +99,7 @@ def documented_example():
     values = {"dtype": "bf16", "kv_dtype": "bf16", "head_dim": 64, "mask": "dense", "paged": False}
     types = ["dtype", "dtype", "int", "str", "bool"]
     columns = list(map(Column, values, types))
-    call = check_call(head["call"], columns, "call")
+    call = Signature(head["call"], columns, "call").json
     launch = check_launch(tail["launch"]["split"], call, columns, "launch")
     kernels = (Kernel("attend", ""), Kernel("merge", ""))
     return call, columns, Row("sm_90", values, kernels, launch=launch)
