@@ -116,6 +116,8 @@ def main() -> int:
             bench = Bench(work, f"http://{at}", args.patience)
             cold = map_in_threads(bench.record, args.names, len(args.names))
             built = {name: one for name, one in zip(args.names, cold, strict=True) if one}
+            if not built:
+                return 1
             run_measured(["artifact-sync", "export", "-m", bench.manifest, bench.bundle])
             sides = [bench.warm] * PROCESSES + [bench.from_store] * PROCESSES + [bench.from_bundle]
             runs = [functools.partial(side, name) for name in built for side in sides]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -57,7 +58,7 @@ def main(name: str, lock: str = "") -> None:
     digest = hashlib.sha256(result.float().cpu().numpy().tobytes()).hexdigest()
     print(json.dumps({"first": first, "host": min(later), "result": digest}), flush=True)
     if lock:
-        fcntl.flock(int(lock), fcntl.LOCK_UN)
+        os._exit(0)  # The turn lasts until the GPU's context is gone, so it ends quickly.
 
 
 if __name__ == "__main__":
