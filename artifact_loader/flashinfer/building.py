@@ -30,7 +30,10 @@ class Built:
             if note.binary and "file" in note.facts
         }
         self._modules = []
-        for _, facts, binary in (note for note in notes if "values" in note.facts):
+        modules = [note for note in notes if "values" in note.facts]
+        if not all(note.binary for note in modules):
+            self.warnings.append("a log holds no FlashInfer module, so record its command again")
+        for _, facts, binary in (note for note in modules if note.binary):
             try:
                 rows = module_rows(binary, facts["values"]["module"], facts["values"])
             except BinaryError as error:

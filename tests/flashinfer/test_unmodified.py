@@ -16,6 +16,7 @@ import pytest
 
 from artifact_loader import Registry
 from artifact_loader.cli.main import artifact_sync, kernel_meta
+from artifact_loader.store.usage import record_miss
 from tests.support import foreign
 from tests.support.foreign import FMHA, sha256
 from tests.support.server import serve
@@ -217,6 +218,7 @@ def test_modules_are_imported_from_the_jit_cache_layout(first, install, tmp_path
         assert kernel_meta(["import", *source, *install.target]) == 0
         assert install.serve().stdout == "42\n"
     assert "a variable adds flags" in install.miss(FLASHINFER_JIT_DEBUG=1)
+    install.command("-c", META, "check", "--deep", "-m", install.manifest)
     assert kernel_meta(["import", bare, "--provenance=version=0.5.0", *install.target]) == 0
     assert "it is of FlashInfer 0.5.0" in install.miss()
 
@@ -256,3 +258,9 @@ def test_the_cubins_that_a_run_used_are_recorded(install, release):
     assert install.serve(statements).stdout == found == f"{release.files[CUBIN].hex()}\n"
     files = Registry(install.manifest)["flashinfer.modules"].table.files
     assert set(files) == {CUBIN, f"{FMHA}/checksums.txt"}
+
+
+def test_a_log_cannot_stand_in_for_a_run(install, capsys):
+    record_miss(str(log := install.folder / "log"), json.dumps(["flashinfer", {"values": {}}]))
+    assert kernel_meta(["record", *install.target, "--used", str(log)]) == 0
+    assert "record its command again" in capsys.readouterr().err
