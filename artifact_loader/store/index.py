@@ -22,7 +22,6 @@ from kernel_meta.errors import InputError, IntegrityError
 from kernel_meta.names import parse_digest
 from kernel_meta.table import Table
 
-MAX_BLOCKS_FOR_A_BLOB = 8
 # Most processes look up a few blobs, and a map of all costs about as much as this many scans.
 _SCANS = 32
 
@@ -54,7 +53,7 @@ class Index:
         """The best comes first. There are several once differently packed stores have merged."""
         self._lookups += 1
         likely = self.blocks if self._lookups <= _SCANS else self._by_blob.get(blob_number, ())
-        return [block for block in likely if blob_number in block.blobs][:MAX_BLOCKS_FOR_A_BLOB]
+        return [block for block in likely if blob_number in block.blobs][: limits.BLOCKS_FOR_A_BLOB]
 
     def blocks_with(self, blobs: Set[str], table: Table) -> list[Block]:
         """Returns the blocks that hold any of these blobs of the index's table."""

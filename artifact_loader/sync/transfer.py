@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from artifact_loader.store.blocks import PACK_LEVEL, check_blobs, pack_block, read_blobs
 from artifact_loader.store.cache import Cache
 from artifact_loader.store.destination import Destination
-from artifact_loader.store.index import MAX_BLOCKS_FOR_A_BLOB, Block, add_by_blob, cover, index_of
+from artifact_loader.store.index import Block, add_by_blob, cover, index_of
 from artifact_loader.store.layout import block_name, index_name, table_name
 from artifact_loader.store.mirrors import Answer
 from artifact_loader.store.objects import Wanted, wanted_table
@@ -100,7 +100,7 @@ class Transfer:
             work = "copying" if all(store.is_local for store in place.stores) else "fetching"
             run_metered(work, partial(task, place.stores), sizes, meter, remote)
 
-        for _ in range(MAX_BLOCKS_FOR_A_BLOB):
+        for _ in range(limits.BLOCKS_FOR_A_BLOB):
             if not (blocks := {block: block.size for block in self._cover(place)}):
                 break
             run(self._take_block, blocks)

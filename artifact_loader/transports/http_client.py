@@ -29,6 +29,7 @@ from artifact_loader.transports.base import (
 )
 from artifact_loader.transports.timeouts import Pace, PacedConnection
 from artifact_loader.transports.urls import parse_url, without_secrets
+from kernel_meta import limits
 from kernel_meta.errors import InputError
 
 LOGIN_ADVICE = "give credentials in ARTIFACT_LOADER_TOKENS or netrc"
@@ -62,7 +63,7 @@ class HttpClient:
         self.timeout_seconds = settings.timeout_seconds
         self._session = session = _Session()
         session.headers.update({"Accept-Encoding": "identity", "User-Agent": "artifact-loader"})
-        session.max_redirects = 10
+        session.max_redirects = limits.REDIRECTS
         session.hooks["response"].append(_drop_redirect_body)
         for prefix in ("http://", "https://"):
             session.mount(prefix, _Adapter())
