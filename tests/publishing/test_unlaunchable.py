@@ -40,3 +40,9 @@ def test_what_an_older_chip_lacks(project):
 def test_a_kernel_that_an_entry_never_runs_is_not_held_to_limits(project):
     project.edit("grid = [1]", 'grid = [1, 70000]\nwhen = "width > 32"')
     assert "pinned" in project.publish()
+
+
+def test_an_authors_own_check_is_left_to_the_check_command(project):
+    kernels = "[[launch.main.kernels]]"
+    project.edit(kernels, f'[launch.main]\nchecks = ["width < 32"]\n{kernels}')
+    assert "pinned" in project.publish()

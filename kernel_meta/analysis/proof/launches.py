@@ -74,7 +74,9 @@ class EntryLaunch:
         return tuple(demand for demand in found if demand.holds is not TRUE)
 
     def never_met(self, kernels: Sequence[Kernel], chip: Chip) -> Iterator[str]:
-        """Gives what every call that reaches it plainly fails, with no search."""
+        """Gives the limits that every call plainly breaks. An author's checks are not limits."""
+        if any(check.holds is FALSE for check in self._checks()):
+            return
         for applies, demand in self._when_demanded(kernels, chip):
             if demand.holds is FALSE and applies is not FALSE:
                 yield demand.text
@@ -83,10 +85,7 @@ class EntryLaunch:
         self, kernels: Sequence[Kernel], chip: Chip
     ) -> Iterator[tuple[Term, Demand]]:
         """Gives each demand with the condition under which a call meets with it."""
-        found = []
-        for check in self._launch.checks:
-            written = check.that if isinstance(check, Check) else check
-            found.append(Demand(str(written), self._value(written).holds))
+        found = self._checks()
         for workspace in self._launch.workspaces:
             found += self._between(f"the bytes of {workspace.name}", workspace.bytes, 0)
         yield from ((TRUE, demand) for demand in found)
@@ -99,6 +98,10 @@ class EntryLaunch:
             for demand in self._of_kernel(described, kernel, chip):
                 if demand.holds is not TRUE:
                     yield runs, demand
+
+    def _checks(self) -> list[Demand]:
+        written = (one.that if isinstance(one, Check) else one for one in self._launch.checks)
+        return [Demand(str(one), self._value(one).holds) for one in written]
 
     def _look_up(self, name: str) -> Value:
         if name in self._columns:
