@@ -69,6 +69,9 @@ class NvccBuilder(NvrtcBuilder):
             # The predefined macros name the host compiler, and the CPU that it builds for.
             main.write_text("")
             macros = sorted(_run(request, "-E", "-Xcompiler=-dM", main).splitlines())
+            # NVIDIA's wheels let the device compiler differ from nvcc, and its output names it.
+            _run(request, "-ptx", main, "-o", ptx := main.with_suffix(".ptx"))
+            banner = ptx.read_text().partition(".version")[0]
             variables = [os.environ.get(name, "") for name in _VARIABLES]
             words = re.split(r"[\s=,]+", " ".join([*request["options"], *variables]))
             named = [word.removeprefix("-L") for word in words]
@@ -77,7 +80,7 @@ class NvccBuilder(NvrtcBuilder):
             # A header that cannot be found again leaves nothing to trust a kept build by.
             hashes = [sha256_of(f.read_bytes() if f.is_file() else os.urandom(16)) for f in files]
         told = {k: v for k, v in request.items() if k not in ("folder", "nvcc", "tvm_ffi")}
-        compilers = [_ask(request["nvcc"], "--version"), macros, variables]
+        compilers = [_ask(request["nvcc"], "--version"), banner, macros, variables]
         return [_RECIPE_VERSION, compilers, bool(request["tvm_ffi"]), told, hashes]
 
     @staticmethod

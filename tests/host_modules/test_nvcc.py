@@ -86,10 +86,10 @@ def test_a_cubin_is_built_again_only_when_what_was_read_changes(tmp_path):
 @needs_nvcc
 def test_a_host_module_has_the_same_bytes_from_any_folder(tmp_path, monkeypatch):
     pytest.importorskip("tvm_ffi")
-    drafts = []
+    drafts, build = [], 'nvcc = "k.cu", options = ["-Xptxas -O2"]'
     for name in ("a", "b c"):
         monkeypatch.setenv("ARTIFACT_LOADER_CACHE", str(tmp_path / f"cache {name}"))
-        folder = write(tmp_path / name, 'nvcc = "k.cu"', 'args = ["x"]', source=HOST_SOURCE)
+        folder = write(tmp_path / name, build, 'args = ["x"]', source=HOST_SOURCE)
         drafts.append(built(folder)[0])
     (row,) = drafts[0].contents.rows
     assert drafts[1].contents.rows == [row] and f"cudart={row.min_driver // 1000}" in row.host
