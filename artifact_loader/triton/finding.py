@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
 import math
 from collections.abc import Iterator
@@ -27,6 +28,19 @@ UNAVAILABLE = (StoreUnavailable, IntegrityError)
 _COMPARED = ("triton", "source", "dtypes", "constants", "warps", "options")
 # It is the distance between two values that are not both sizes: that of sizes 256 times apart.
 _UNLIKE = 8.0
+
+
+@contextlib.contextmanager
+def sparing_the_collector() -> Iterator[None]:
+    """The objects of a lookup must not set off a full collection, 0.15 s with torch loaded."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.collect(0)
+            gc.enable()
 
 
 def find_kernel(catalog: Catalog, device: Device, wanted: Wanted, key: str) -> Entry | None:

@@ -133,12 +133,13 @@ class Server:
             return by_triton()
 
         try:
-            request = read_request(src, target, options, self._source_of(src.fn))
-            # This may be a thread of Triton's, whose current GPU is not the caller's.
-            device = Device(f"sm_{target.arch}", Gpu(CUDA, 0).describe().driver)
-            entry = finding.find_kernel(self._catalog, device, request.wanted, request.key)
-            facts = {**options, "target": target}
-            kernel = ServedKernel(entry, request, src, facts, missed) if entry else None
+            with finding.sparing_the_collector():
+                request = read_request(src, target, options, self._source_of(src.fn))
+                # This may be a thread of Triton's, whose current GPU is not the caller's.
+                device = Device(f"sm_{target.arch}", Gpu(CUDA, 0).describe().driver)
+                entry = finding.find_kernel(self._catalog, device, request.wanted, request.key)
+                facts = {**options, "target": target}
+                kernel = ServedKernel(entry, request, src, facts, missed) if entry else None
         except (Unsupported, *finding.UNAVAILABLE) as error:
             kernel, failure = None, error
         kernel = kernel or missed()

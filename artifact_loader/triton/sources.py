@@ -10,11 +10,9 @@ import __future__
 
 import ast
 import collections
-import contextlib
 import dataclasses
 import enum
 import functools
-import gc
 import linecache
 import pkgutil
 import types
@@ -286,20 +284,7 @@ def _is_visible(value: Any, attributes: Sequence[str]) -> bool:
     )
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A syntax tree's many objects would set off a full collection, 0.2 s with torch loaded."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 @functools.lru_cache(maxsize=1024)
-@_collector_paused()
 def _names_in(text: str) -> tuple[list[Path], frozenset[str]]:
     """The dotted names that a function may read from outside, and the names that it assigns."""
     function: Any = ast.parse(text).body[0]

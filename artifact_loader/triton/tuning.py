@@ -105,9 +105,10 @@ class Tuning:
         number = triton.runtime.driver.active.get_current_device()
         asked = Winner("", call.tuned_for, gpu_model(number))
         try:
-            source = self._source_of(function).digest
-            device, module = Gpu(CUDA, number).describe(), str(function.__module__)
-            winners = finding.find_winners(self._catalog, device, module, source, asked)
+            with finding.sparing_the_collector():
+                source = self._source_of(function).digest
+                device, module = Gpu(CUDA, number).describe(), str(function.__module__)
+                winners = finding.find_winners(self._catalog, device, module, source, asked)
         except (Unsupported, *finding.UNAVAILABLE):
             source, winners = "", []
 
