@@ -52,7 +52,25 @@ class Bench:
     def from_bundle(self, name: str) -> Any:
         return self._served(name, self.bundle, ARTIFACT_LOADER_OFFLINE=1)
 
-    def compare(self, name: str, cold: Any, reports: Sequence[Any]) -> None:
+    def paired(self, name: str) -> Any:
+        variables = {"ARTIFACT_LOADER_ON_MISS": "error", "ARTIFACT_LOADER_CACHE": self.work / "c"}
+        return self._run(
+            name, (), [self.bundle], FLASHINFER_WORKSPACE_BASE=self.work / name, **variables
+        )
+
+    def compare(self, name: str, cold: Any) -> bool:
+        """It is true if every process gave its report."""
+        sides = [self.warm] * PROCESSES + [self.from_store] * PROCESSES + [self.from_bundle]
+        *reports, paired = map_in_threads(lambda side: side(name), [*sides, self.paired], 16)
+        if all(reports):
+            self._show_first(name, cold, reports)
+        if paired:
+            ours, theirs = (1e6 * seconds for seconds in paired["host"])
+            work = f"{name}: host time, with {paired['our frames']} frames of ours"
+            show(work, ours, "us", theirs, 1.02)
+        return all([*reports, paired])
+
+    def _show_first(self, name: str, cold: Any, reports: Sequence[Any]) -> None:
         warm, ours, bundled = reports[:PROCESSES], reports[PROCESSES:-1], reports[-1]
         first, theirs = (statistics.median(one["first"] for one in side) for side in (ours, warm))
         show(f"{name}: first result, beside compiling", first, "s", cold["first"], 1 / 100)
@@ -62,8 +80,6 @@ class Bench:
         alone = sum(len(pack_block({sha256_of(one): one}, PACK_LEVEL)) for one in modules) / 1e6
         work = f"{name}: download, less {1e3 * ours[0]['table MB']:.0f} kB of table and index"
         show(work, ours[0]["MB"], "MB", alone, 1.2)
-        host = [1e6 * min(one["host"] for one in side) for side in (ours, warm)]
-        show(f"{name}: host time", host[0], "us", host[1], 1.02)
         differing = sum(one["result"] != cold["result"] for one in [*ours, bundled])
         show(f"{name}: results that differ, from store and bundle", differing, "", at_most=0)
 
@@ -72,19 +88,25 @@ class Bench:
             folders = ("ARTIFACT_LOADER_CACHE", "FLASHINFER_WORKSPACE_BASE", "CUDA_HOME", "PATH")
             variables |= dict.fromkeys(folders, empty)
             variables |= {"ARTIFACT_LOADER_MANIFESTS": manifest, "ARTIFACT_LOADER_ON_MISS": "error"}
-            report = self._run(name, (), **variables)
+            report = self._run(name, (), (), **variables)
             blocks, *rest = (
                 folder_mb(Path(empty, "v1", k)) for k in ("blocks", "tables", "indexes")
             )
             return report and {**report, "MB": blocks, "table MB": sum(rest)}
 
-    def _run(self, name: str, before: Sequence[object] = (), **variables: object) -> Any:
+    def _run(
+        self,
+        name: str,
+        before: Sequence[object] = (),
+        after: Sequence[object] = (),
+        **variables: object,
+    ) -> Any:
         """It says why, and gives None, if the process fails or takes too long."""
         variables |= {"FLASHINFER_NO_DOWNLOAD": 1, "FLASHINFER_USE_CUDA_NORM": 1}
         with open(__file__) as lock:
             fcntl.flock(lock, fcntl.LOCK_SH)
             process = subprocess.Popen(
-                list(map(str, [*before, *OPS, name, "" if before else lock.fileno()])),
+                list(map(str, [*before, *OPS, name, "" if before else lock.fileno(), *after])),
                 env=os.environ | {key: str(value) for key, value in variables.items()},
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -119,13 +141,8 @@ def main() -> int:
             if not built:
                 return 1
             run_measured(["artifact-sync", "export", "-m", bench.manifest, bench.bundle])
-            sides = [bench.warm] * PROCESSES + [bench.from_store] * PROCESSES + [bench.from_bundle]
-            runs = [functools.partial(side, name) for name in built for side in sides]
-            reports = map_in_threads(lambda run: run(), runs, len(runs))
-            for number, (name, one) in enumerate(built.items()):
-                if all(own := reports[number * len(sides) :][: len(sides)]):
-                    bench.compare(name, one, own)
-    return int(not all([*cold, *reports]))
+            whole = [bench.compare(name, one) for name, one in built.items()]
+    return int(not all([*cold, *whole]))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """One process of `flashinfer_modules`: it calls an op of unmodified FlashInfer, and prints JSON.
 
-Usage: NAME [LOCK]. All processes hold the lock shared as they start, and then take turns with it.
+Usage: NAME [LOCK [MANIFEST]]. All processes hold the lock shared as they start, and then take
+turns with it. Given a manifest, it times later calls in place of the first.
 """
 
 from __future__ import annotations
@@ -14,8 +15,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from tools.bench.harness import alternating_medians
+
 NAMES = ("norm", "sampling", "decode", "prefill", "gdn")
-_ROUNDS, _CALLS = 30, 20
+_ROUNDS, _CALLS = 500, 10
 
 
 def make_op(name: str) -> Callable[[], Any]:
@@ -37,26 +40,58 @@ def make_op(name: str) -> Callable[[], Any]:
     }[name]
 
 
-def main(name: str, lock: str = "") -> None:
+def first_result(op: Callable[[], Any]) -> dict[str, Any]:
     import torch
 
-    op = make_op(name)
+    start = time.perf_counter()
+    result = op()
+    torch.cuda.synchronize()
+    seconds, data = time.perf_counter() - start, result.float().cpu().numpy().tobytes()
+    return {"first": seconds, "result": hashlib.sha256(data).hexdigest()}
+
+
+def host_times(served: Callable[[], Any], stock: Callable[[], Any]) -> dict[str, Any]:
+    """The two take turns in short bursts, on one core."""
+    import torch
+
+    def burst(op: Callable[[], Any]) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(_CALLS):
+            op()
+        return (time.perf_counter() - start) / _CALLS
+
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    host = alternating_medians(_ROUNDS, lambda: burst(served), lambda: burst(stock))
+    owners: list[str] = []
+    sys.setprofile(lambda frame, *_: owners.append(frame.f_globals.get("__name__", "")))
+    served()
+    sys.setprofile(None)
+    return {"host": host, "our frames": sum(name.startswith("artifact_loader") for name in owners)}
+
+
+def served_twin(name: str, manifest: str) -> Callable[[], Any]:
+    """Processes differ by 5% in host time, so FlashInfer is imported again in this one, served."""
+    import artifact_loader
+
+    for module in [one for one in sys.modules if one.partition(".")[0] == "flashinfer"]:
+        del sys.modules[module]
+    artifact_loader.install(manifest)
+    return make_op(name)
+
+
+def main(name: str, lock: str = "", manifest: str = "") -> None:
+    import torch
+
+    op, twin = make_op(name), None
+    if manifest:
+        op()
+        twin = served_twin(name, manifest)
     torch.cuda.synchronize()
     if lock:
         fcntl.flock(int(lock), fcntl.LOCK_UN)
         fcntl.flock(int(lock), fcntl.LOCK_EX)
-    start = time.perf_counter()
-    result = op()
-    torch.cuda.synchronize()
-    first, later = time.perf_counter() - start, []
-    for _ in range(_ROUNDS):
-        start = time.perf_counter()
-        for _ in range(_CALLS):
-            op()
-        later.append((time.perf_counter() - start) / _CALLS)
-        torch.cuda.synchronize()
-    digest = hashlib.sha256(result.float().cpu().numpy().tobytes()).hexdigest()
-    print(json.dumps({"first": first, "host": min(later), "result": digest}), flush=True)
+    print(json.dumps(host_times(twin, op) if twin else first_result(op)), flush=True)
     if lock:
         os._exit(0)  # The turn lasts until the GPU's context is gone, so it ends quickly.
 
