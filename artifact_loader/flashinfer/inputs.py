@@ -18,10 +18,8 @@ from kernel_meta.table import Table
 
 PACKAGE = "$flashinfer"
 _FLAG = "flag"
-_VARIABLES = (
-    *(f"FLASHINFER_EXTRA_{kind}FLAGS" for kind in ("C", "CUDA", "LD")),
-    *(f"NVCC_{place}_FLAGS" for place in ("PREPEND", "APPEND")),
-)
+NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+_VARIABLES = (*(f"FLASHINFER_EXTRA_{kind}FLAGS" for kind in ("C", "CUDA", "LD")), *NVCC_VARIABLES)
 # These two add flags of their own to every command.
 _FLAG_SOURCES = ("jit/cpp_ext.py", "compilation_context.py")
 _GENCODE = re.compile(r"-gencode=arch=compute_(\d+[af]?),code=sm_\1")
@@ -73,15 +71,32 @@ class Build:
         for source, flags in (getattr(spec, "extra_cuda_cflags_by_source", None) or {}).items():
             own = [self._word(flag) for flag in flags if not flag.startswith("--threads=")]
             self.flags.append(" ".join([f"{self._name(str(source))}:", *own, *visible]))
+        self._linking = " ".join([*added["FLASHINFER_EXTRA_LDFLAGS"], *(spec.extra_ldflags or ())])
+
+    def linked(self) -> list[str]:
+        """Gives the files that the linker's flags name, and the static libraries that they find."""
+        folders, names = (re.findall(rf"(?<!\S)-{key} ?(\S+)", self._linking) for key in "Ll")
+        found = [
+            f"{folder}/{name[1:]}" if name.startswith(":") else f"{folder}/lib{name}.a"
+            for folder in folders
+            for name in names
+            if not os.path.exists(f"{folder}/lib{name}.so")
+        ]
+        paths = (path for path in [*self._linking.split(), *found] if os.path.isabs(path))
+        return [os.path.realpath(path) for path in paths if os.path.isfile(path)]
 
     def inputs(self, read: Iterable[str], toolchain: Iterable[str]) -> list[str]:
         """Gives a line for each flag, and for each file that was `read` outside the toolchain."""
         own, theirs = _prefixes(self._own_roots.values()), _prefixes(toolchain)
-        names = self._named_files | {
-            self._from_nearest_root(path)
-            for path in read
-            if path.startswith(own) or not os.path.realpath(path).startswith(theirs)
-        }
+        # The nearest folder decides, since a library such as NVSHMEM may lie among the toolchain.
+        folders = sorted([*theirs, *_prefixes(self.roots.values())], key=len, reverse=True)
+
+        def is_input(path: str) -> bool:
+            nearest = next(filter(os.path.realpath(path).startswith, folders), None)
+            return path.startswith(own) or nearest not in theirs
+
+        paths = [*filter(is_input, read), *self.linked()]
+        names = self._named_files | set(map(self._from_nearest_root, paths))
         files = [f"{_hash(name, self.roots)} {name}" for name in sorted(names)]
         return [*(f"{_FLAG} {flag}" for flag in self.flags), *files]
 

@@ -10,7 +10,7 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
-from artifact_loader.flashinfer.inputs import Build, digest
+from artifact_loader.flashinfer.inputs import NVCC_VARIABLES, Build, digest
 from artifact_loader.libraries.catalog import Catalog, Note
 
 EMBEDS_CUBINS = "embeds cubins that it builds itself, so its inputs are not known"
@@ -26,9 +26,16 @@ class Recorder:
 
         def listing_all_headers(*args: Any, **kwargs: Any) -> Any:
             # FlashInfer's own headers are system headers to c++, and -MMD leaves those out.
-            return generate(*args, **kwargs).replace(" -MMD ", " -MD ")
+            text = generate(*args, **kwargs).replace(" -MMD ", " -MD ")
+            # nvcc reads these itself, so ninja sees a change only in a comment on the command.
+            if any(hidden := [os.environ.get(name, "") for name in NVCC_VARIABLES]):
+                text = text.replace("post_cflags =", f"post_cflags = # {digest(hidden)}")
+            return text
 
         def run_and_note(folder: Path, file: Path, *args: Any, **kwargs: Any) -> None:
+            for build_folder, read in _dependencies(folder, file).items():
+                if spec := self._specs.get(build_folder):
+                    _drop_stale_objects(build_folder, [*read, *Build(spec).linked()])
             run(folder, file, *args, **kwargs)
             for build_folder, read in _dependencies(folder, file).items():
                 if spec := self._specs.pop(build_folder, None):
@@ -48,6 +55,11 @@ class Recorder:
     def _note_built(self, spec: Any, read: set[str]) -> None:
         if getattr(spec, "embedded_cubin_factory", None):
             self._catalog.note(Note("flashinfer", {"warning": f"{spec.name} {EMBEDS_CUBINS}"}))
+            return
+        # ninja shortens `link/../file` without following the link, so some paths lead nowhere.
+        if lost := sorted(path for path in read if not os.path.exists(path)):
+            warning = f"{spec.name} was not recorded, since its input {lost[0]} cannot be found"
+            self._catalog.note(Note("flashinfer", {"warning": warning}))
             return
         build = Build(spec)
         inputs = build.inputs(read, _toolchain(read))
@@ -75,6 +87,15 @@ def note_file(catalog: Catalog, name: str, path: str, data: bytes) -> None:
     if (listed := Path(path).with_name("checksums.txt")).exists() and catalog.is_news(listed):
         facts = {"file": str(Path(name).with_name(listed.name))}
         catalog.note(Note("flashinfer", facts, listed.read_bytes()))
+
+
+def _drop_stale_objects(folder: str, read: list[str]) -> None:
+    """ninja misses a file that was replaced by one with an old date, but its ctime shows it."""
+    objects = list(Path(folder).glob("*.o"))
+    changed = max((os.stat(path).st_ctime_ns for path in read if os.path.exists(path)), default=0)
+    if any(one.stat().st_mtime_ns < changed for one in objects):
+        for one in objects:
+            one.unlink(missing_ok=True)
 
 
 def _dependencies(folder: Path, file: Path) -> dict[str, set[str]]:

@@ -20,7 +20,7 @@ from artifact_loader.flashinfer.inputs import Build, holds_modules
 from artifact_loader.libraries import recorded
 from artifact_loader.libraries.catalog import Catalog
 from artifact_loader.runtime import modules
-from kernel_meta.arch import parse_device
+from kernel_meta.arch import Device, parse_device
 from kernel_meta.errors import (
     ArtifactError,
     IntegrityError,
@@ -84,14 +84,22 @@ class _Modules:
         spec_type.aot_path, spec_type.load = property(aot_path), load
         spec_type.write_ninja = before_compiling
         if hasattr(spec_type, "aot_artifacts"):
-            own_artifacts = spec_type.aot_artifacts.fget
+            env, own_artifacts = core.jit_env, core.jit_env.get_aot_artifacts
 
             def aot_artifacts(spec: Any) -> Any:
                 if isinstance(path := aot_path(spec), _Served):
-                    return (core.jit_env.AOTArtifact("artifact-loader", path, None),)
-                return own_artifacts(spec)
+                    return (env.AOTArtifact("artifact-loader", path, None),)
+                return own_artifacts(spec.name)
 
-            spec_type.aot_artifacts = property(aot_artifacts)
+            def by_name(name: str) -> Any:
+                """FlashInfer chooses a MoE module by what is installed, and then by having nvcc."""
+                entry, own = next(self._entries(name, []), None), own_artifacts(name)
+                if own or not entry or entry["flashinfer"] != _version():
+                    return own
+                absent = env.FLASHINFER_AOT_DIR / name / f"{name}.so"
+                return (env.AOTArtifact("artifact-loader", absent, None),)
+
+            spec_type.aot_artifacts, env.get_aot_artifacts = property(aot_artifacts), by_name
 
     def _find(self, spec: Any) -> _Served | ArtifactError:
         """FlashInfer asks several times, so a spec keeps the answer until a field of it changes."""
@@ -126,15 +134,14 @@ class _Modules:
                     builds |= {(family, *e.values.values()): e for e in family.select(module=name)}
             except _UNAVAILABLE as error:
                 failures.append(error)
-        version = importlib.import_module("flashinfer").__version__
         yield from sorted(
-            builds.values(), key=lambda one: (one["flashinfer"] != version, not one["source"])
+            builds.values(), key=lambda one: (one["flashinfer"] != _version(), not one["source"])
         )
 
     def _map(self, entry: Entry, build: Build) -> _Served:
         family = entry.family
-        devices = [modules.on_this_host(parse_device(t), family.table) for t in build.targets]
-        for device in devices:
+        for target in build.targets:
+            device = modules.on_this_host(parse_device(Device(target, _driver())), family.table)
             entry = family.resolve(arch=device, **entry.values)
         path = _Served(modules.module_path(entry.row, family.read))
         path.module = modules.load_module(entry.row, family.read)
@@ -165,7 +172,7 @@ class _Files:
             recording.note_served(self._catalog)
         elif self._catalog.recording and own:
             recording.note_file(self._catalog, self._name(path), path, own)
-        return own if data is None else data
+        return own if own or data is None else data
 
     def _download_file(self, source: str, destination: str, *args: Any, **kwargs: Any) -> Any:
         """FlashInfer fetches some lists of hashes by their path alone."""
@@ -207,6 +214,18 @@ class _Files:
 
     def _name(self, path: str) -> str:
         return os.path.relpath(path, self._loader.FLASHINFER_CUBIN_DIR)
+
+
+def _driver() -> int | None:
+    """This does not initialise CUDA, so a process that only builds modules may still fork."""
+    version = ctypes.c_int()
+    with suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value or None
+
+
+def _version() -> object:
+    return importlib.import_module("flashinfer").__version__
 
 
 def _put(path: str, data: bytes) -> bool:

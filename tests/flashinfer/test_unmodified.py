@@ -20,6 +20,7 @@ from artifact_loader.store.usage import record_miss
 from tests.support import foreign
 from tests.support.foreign import FMHA, sha256
 from tests.support.server import serve
+from tests.support.stand_in import compile_cpp
 
 HERE = Path(__file__).parent
 WHEELS = {
@@ -45,6 +46,10 @@ STAND_INS = {
     "cuda/lib64/libcuda.so": "/* An empty linker script. */",
     "cuda/lib64/libcudart.so": "/* An empty linker script. */",
 }
+DRIVER = """
+#include <cstdlib>
+extern "C" int cuDriverGetVersion(int* version) { return *version = atoi(getenv("DRIVER")), 0; }
+"""
 META = "import sys; from artifact_loader.cli.main import kernel_meta; sys.exit(kernel_meta())"
 CUBIN, OTHER = (f"{FMHA}/fmhaSm100fKernel_BF16H64Q{rows}.cubin" for rows in (8, 16))
 
@@ -159,6 +164,100 @@ def test_whatever_changes_the_binary_is_a_miss(install):
     assert compiled.stderr.count("FlashInfer compiles toy, since") == 1
 
 
+def test_a_library_among_nvidias_wheels_is_an_input(install):
+    """FlashInfer's mixed_comm module has NVSHMEM's headers and static library in this way."""
+    library = install.folder / "site/nvidia/nvshmem"
+    foreign.write_tree(library, {"include/shmem.h": b"// 1", "lib/libshmem.a": b"/* 1 */"})
+    statements = f"""
+one = spec("comm", extra_ldflags=["-L{library}/lib", "-lshmem"])
+one.extra_include_dirs.append(Path("{library}/include"))
+one.extra_cflags.append("-includeshmem.h")
+print(one.build_and_load().answer())
+"""
+    install.record(statements)
+    assert install.serve(statements).stdout == "42\n"
+    foreign.write_tree(library, {"include/shmem.h": b"// 2", "lib/libshmem.a": b"/* 2 */"})
+    assert "/shmem.h" in (miss := install.miss(statements)) and "/libshmem.a" in miss
+
+
+def test_a_stale_module_in_flashinfers_cache_is_not_recorded(install):
+    statements = "print(core.gen_jit_spec('warm', ['warm.cpp']).build_and_load().answer())"
+    source = install.folder / "warm.cpp"
+    text = (install.folder / "src/toy.cpp").read_text().partition("\n")[2].replace("../", "")
+    source.write_text(f"#define BASE 10\n#define GENERATED 0\n{text}")
+    install.record(statements)
+    (built,) = install.folder.glob("workspace/**/warm/*.o")
+    before = built.stat().st_mtime_ns
+    install.manifest.unlink()
+    install.record(statements)
+    assert built.stat().st_mtime_ns == before
+
+    install.edit("own/term.h", "2", "3")
+    os.utime(install.folder / "own/term.h", (1, 1))  # Archives and `cp -p` keep old dates.
+    install.record(statements)
+    assert install.serve(statements).stdout == "43\n"
+    before = built.stat().st_mtime_ns
+    install.record(statements, NVCC_APPEND_FLAGS="-DX")
+    assert built.stat().st_mtime_ns > before
+
+
+def test_a_module_whose_input_cannot_be_found_is_not_recorded(install):
+    (install.folder / "elsewhere").mkdir()
+    for name in "src", "own":
+        shutil.move(install.folder / name, install.folder / "elsewhere")
+    (install.folder / "link").symlink_to("elsewhere/src")
+    (install.folder / "main.cpp").write_text('#include "link/toy.cpp"\n')
+    statements = """
+Path("config.h").write_text("#define GENERATED 0")
+core.gen_jit_spec("linked", ["main.cpp"], ["-DBASE=1"], extra_include_paths=["."]).build_and_load()
+"""
+    assert "term.h cannot be found" in install.record(statements).stderr
+    assert "no module has this name" in install.miss(statements)
+
+
+def test_the_moe_module_that_was_recorded_is_chosen_without_nvcc(install):
+    if "get_aot_artifacts" not in (install.folder / "site/flashinfer/jit/env.py").read_text():
+        pytest.skip("this release has one such module")
+    statements = """
+from types import SimpleNamespace as Names
+gpu = Names(major=9, name="NVIDIA H100 80GB HBM3", multi_processor_count=132)
+sys.modules["torch"].cuda = Names(current_device=int, get_device_properties=lambda _: gpu)
+text = (env.FLASHINFER_DATA.parent / "jit/fused_moe.py").read_text()
+names = {"os": env.os, "jit_env": env}
+exec(text[text.index("_SM90_MOE_GENERIC_MODULE =") : text.index("BMM_EXPORT_HEADERS =")], names)
+print(names["_should_enable_sm90_moe_h100_prebuilt_d_descriptor"]())
+"""
+    assert install.serve(statements).stdout == "False\n"
+    install.record("answer('fused_moe_90_h100_prebuilt_d')")
+    assert install.serve(statements).stdout == "True\n"
+    assert "-DBASE=11 here" in install.miss("answer('fused_moe_90_h100_prebuilt_d', 11)")
+
+
+def test_a_module_that_is_too_new_for_the_driver_is_a_miss(install):
+    source, folder = install.folder / "driver.cpp", install.folder / "cuda/lib64"
+    source.write_text(DRIVER)
+    compile_cpp("-shared", "-fPIC", source, "-o", folder / "libcuda.so.1")
+    runtime = shutil.copy(folder / "libcuda.so.1", folder / "libcudart.so.13")
+    statements = f"answer('new', extra_ldflags=['-Wl,--no-as-needed,-l:{runtime.name}'])"
+    install.record(statements, LD_LIBRARY_PATH=folder, DRIVER=13000)
+    assert install.serve(statements, LD_LIBRARY_PATH=folder, DRIVER=13000).stdout == "42\n"
+    done = install.serve(statements, "compile", LD_LIBRARY_PATH=folder, DRIVER=12080)
+    assert re.search(r"FlashInfer compiles new, since .*driver", done.stderr, re.DOTALL)
+
+
+def test_ranks_record_one_module_together(install):
+    statements = """
+import os
+spec("shared")
+rank = os.fork()
+print(core.jit_spec_registry.get_all_specs()["shared"].build_and_load().answer(), flush=True)
+assert not rank or not os.wait()[1]
+"""
+    assert install.record(statements).stdout.startswith("42\n42\n")
+    assert len(Registry(install.manifest)["flashinfer.modules"].select(module="shared")) == 1
+    assert install.serve(statements).stdout == "42\n42\n"
+
+
 def test_builds_of_one_module_stand_side_by_side(install):
     install.record("answer(generated=1)", FLASHINFER_CUDA_ARCH_LIST="8.0 9.0a")
     assert install.serve("answer(); answer(generated=1); answer()").stdout == "42\n43\n42\n"
@@ -258,6 +357,17 @@ def test_the_cubins_that_a_run_used_are_recorded(install, release):
     assert install.serve(statements).stdout == found == f"{release.files[CUBIN].hex()}\n"
     files = Registry(install.manifest)["flashinfer.modules"].table.files
     assert set(files) == {CUBIN, f"{FMHA}/checksums.txt"}
+
+
+def test_a_cubin_that_the_user_replaced_stays_theirs(install, published):
+    foreign.write_tree(install.folder / "mine", {CUBIN: b"edited"})
+    done = install.serve(
+        f"print(get_artifact({CUBIN!r}, {sha256(published.files[CUBIN])!r}))",
+        ARTIFACT_LOADER_MANIFESTS=published.manifest,
+        FLASHINFER_CUBIN_DIR=install.folder / "mine",
+        FLASHINFER_CUBIN_CHECKSUM_DISABLED=1,
+    )
+    assert done.stdout == "b'edited'\n"
 
 
 def test_a_log_cannot_stand_in_for_a_run(install, capsys):
