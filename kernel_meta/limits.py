@@ -51,3 +51,4 @@ PACKED_CUBIN_BYTES = 64 * MIB  # Real ones are under 10 MB, and several are unpa
 HEADER_TABLES = 64
 HEADER_NESTING = 8
 HEADER_VALUE_CHARS = 4096
+ELF_READS_PER_BYTE = 8  # Sections may overlap, so a crafted file could be read over and over.

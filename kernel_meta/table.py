@@ -76,6 +76,7 @@ class Table:
     def __init__(self, data: bytes) -> None:
         version, header, self._at = _read_header(data)
         self._data = memoryview(data)
+        self._all_but_notes = {**header, "about": None}, self._data[self._at :]
         self.name = str(header["name"])
         self.columns = {spec["name"]: _column(spec) for spec in header["columns"]}
         self.call: Json | None = header["call"]
@@ -108,6 +109,12 @@ class Table:
 
     def __len__(self) -> int:
         return self._row_count
+
+    def differs_only_in_notes(self, other: Table) -> bool:
+        """This is so for a family that a new release of its source left as it was."""
+        (header, body), (other_header, other_body) = self._all_but_notes, other._all_but_notes
+        # As text, since 1 equals 1.0 and True.
+        return bytes(body) == bytes(other_body) and repr(header) == repr(other_header)
 
     @property
     def rows(self) -> list[Row]:

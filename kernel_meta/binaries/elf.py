@@ -9,6 +9,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from kernel_meta import limits
 from kernel_meta.binaries.image import describe_undefined
 from kernel_meta.errors import BinaryError
 
@@ -24,8 +25,6 @@ _SHN_XINDEX = 0xFFFF
 _ET_REL, _STB_GLOBAL, _STT_FUNC = 1, 1, 2
 # NVIDIA gives these sections types of its own, but like SHT_NOBITS they take no room in the file.
 _ROOMLESS_PREFIXES = (".nv.shared.", ".nv.local.", ".nv.global", ".nv.merc.nv.shared.")
-# Sections and names may overlap, so a crafted file could have us read it over and over.
-_READS_PER_BYTE = 8
 
 
 class Section(NamedTuple):
@@ -38,7 +37,7 @@ class Section(NamedTuple):
 class Elf:
     def __init__(self, data: bytes) -> None:
         self._data = data
-        self._budget_bytes = _READS_PER_BYTE * len(data)
+        self._budget_bytes = limits.ELF_READS_PER_BYTE * len(data)
         self._require(_HEADER.size)
         word_size, byte_order, _, abi_version, kind, machine, version, *rest = _HEADER.unpack_from(
             data

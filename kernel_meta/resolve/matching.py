@@ -81,14 +81,14 @@ class Matcher:
 
     def select(self, request: Request) -> tuple[RowSet, dict[str, int]]:
         """The rows with the request's column values, and the request's sizes."""
-        rows, sizes, columns = self.everything, {}, self.columns
+        rows, sizes, column_named = self.everything, {}, self.columns.get
         for name, value in request.items():
-            if name not in columns:
+            if (by_value := column_named(name)) is None:
                 sizes[name] = self._size(name, value)
-            elif type(value) is str or type(value) is columns[name].value_type:
-                rows &= columns[name][value]
+            elif type(value) is by_value.value_type or type(value) is str:
+                rows &= by_value[value]
             else:  # As a key, 128.0 would find what 128 left behind.
-                rows &= columns[name][self.table.columns[name].coerce(value)]
+                rows &= by_value[self.table.columns[name].coerce(value)]
         return rows, sizes
 
     def best(self, rows: RowSet, device: Device, guards: GuardRows) -> RowSet:

@@ -50,6 +50,8 @@ def failing_fewest(everything: RowSet, demands: Sequence[RowSet]) -> RowSet:
 class RowsByValue(dict[Any, RowSet]):
     """Maps a value, however it is spelt, to the rows that have it. Sets are made on first use."""
 
+    __slots__ = ("_by_byte", "_codes", "_coerce", "field", "value_type")
+
     def __init__(self, field: Field, coerce: Callable[[Any], Any] = lambda value: value) -> None:
         self.field = field
         self.value_type = type(field.values[0]) if field.values else None

@@ -257,3 +257,10 @@ def test_what_a_table_alone_does_not_know_is_no_change():
     whole = table([make_row(min_driver=12000, symbol="k")], files={"a/b.h": "1" * 64})
     family = diff(table([make_row(symbol="k")], blobs=[]), whole)
     assert family.changes == [] and counts(family) == {}
+
+
+def test_a_release_that_changes_only_the_notes_says_just_that():
+    old, new = (table(grid_rows(), about={"provenance": {"version": one}}) for one in "12")
+    family = diff(old, new)
+    assert ([change.kind for change in family.changes], counts(family)) == (["about"], {})
+    assert not old.differs_only_in_notes(table(grid_rows()[1:], about=old.about))

@@ -11,7 +11,7 @@ from tools.bench.harness import REPOSITORY, gpu_obstacle
 
 ON_REAL_WHEELS = ("loader", "sync", "importers", "drop_in", "checks", "cpp")
 ON_SYNTHETIC_INPUT = ("scale", "fleet")
-ON_A_GPU = ("launch", "kernels", "first_result", "libraries", "flashinfer_modules")
+ON_A_GPU = ("launch", "kernels", "first_result", "libraries", "flashinfer_modules", "host_modules")
 
 
 def main() -> int:

@@ -8,6 +8,7 @@ from kernel_meta.analysis.diff.entries import (
     declared_changes,
     fact_changes,
     file_changes,
+    note_changes,
     rebuilt_rows,
     rows_change,
     shift_change,
@@ -27,7 +28,10 @@ def compare_tables(name: str, old: Pinned | None, new: Pinned | None) -> FamilyD
     counts = dict.fromkeys(COUNTS, 0)
     changes: list[Change] = []
     if old and new:
-        changes = _changes(old[1], new[1], counts)
+        changes = list(note_changes(old[1], new[1]))
+        if old[1].differs_only_in_notes(new[1]):
+            return FamilyDiff(name, old[0], new[0], changes, counts, frozenset(), 0)
+        changes[:0] = _changes(old[1], new[1], counts)
     elif only := old or new:
         kind, table = "removed" if old else "added", only[1]
         counts[kind] = len(table)

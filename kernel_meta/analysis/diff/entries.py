@@ -202,7 +202,10 @@ def file_changes(pairing: Pairing) -> Iterator[Change]:
         # Names that are hashes tell a reader nothing, so such files are counted.
         alike = Counter(re.sub(HASH, "*", line) for line in lines)
         yield change._replace(lines=[line + f" ({n:,})" * (n > 1) for line, n in alike.items()])
-    if lines := list(json_differences(old.table.about, new.table.about, "about")):
+
+
+def note_changes(old: Table, new: Table) -> Iterator[Change]:
+    if lines := list(json_differences(old.about, new.about, "about")):
         yield _listed("about", "the notes changed", lines)
 
 
