@@ -14,7 +14,6 @@ import os
 import statistics
 import sys
 import tempfile
-from http.server import SimpleHTTPRequestHandler
 from typing import Any
 
 import torch
@@ -69,14 +68,6 @@ def in_new_process(caller: str, name: str, **environment: str) -> float:
         return float(run_measured(command, caches | environment).output.split()[-1])
 
 
-class QuietFiles(SimpleHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def log_message(self, *args: Any) -> None:
-        pass
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
@@ -90,12 +81,12 @@ def main() -> None:
         print(CALLERS[caller](name, inputs))
         return
 
-    from artifact_loader.loopback import LoopbackServer
+    # It imports the package, which a child must do inside its timing.
+    from tools.bench.http_store import http_store
 
-    server = LoopbackServer(functools.partial(QuietFiles, directory=REPOSITORY / "build/store"))
-    with server.running() as address, tempfile.TemporaryDirectory() as bytecode:
+    with http_store(REPOSITORY / "build/store") as url, tempfile.TemporaryDirectory() as bytecode:
         os.environ.update(
-            ARTIFACT_LOADER_STORES=f"http://{address}",
+            ARTIFACT_LOADER_STORES=url,
             PYTHONDONTWRITEBYTECODE="",
             PYTHONPYCACHEPREFIX=bytecode,
         )

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import fcntl
-import functools
 import json
 import os
 import signal
@@ -20,13 +19,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from artifact_loader.loopback import LoopbackServer
 from artifact_loader.parallel import map_in_threads
 from artifact_loader.store.blocks import PACK_LEVEL, pack_block
 from artifact_loader.store.verify import sha256_of
 from tools.bench.flashinfer_ops import NAMES
 from tools.bench.harness import REPOSITORY, folder_mb, run_measured, show
-from tools.bench.libraries import Quiet
+from tools.bench.http_store import http_store
 
 OPS = [sys.executable, "-m", "tools.bench.flashinfer_ops"]
 PROCESSES = 3
@@ -134,8 +132,8 @@ def main() -> int:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
-        with LoopbackServer(functools.partial(Quiet, directory=work / "store")).running() as at:
-            bench = Bench(work, f"http://{at}", args.patience)
+        with http_store(work / "store") as url:
+            bench = Bench(work, url, args.patience)
             cold = map_in_threads(bench.record, args.names, len(args.names))
             built = {name: one for name, one in zip(args.names, cold, strict=True) if one}
             if not built:

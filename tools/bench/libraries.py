@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import argparse
 import fcntl
-import functools
 import io
 import json
 import os
@@ -19,27 +18,18 @@ import sys
 import tarfile
 import tempfile
 from collections.abc import Callable, Sequence
-from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
 from typing import Any
 
-from artifact_loader.loopback import LoopbackServer
 from artifact_loader.parallel import map_in_threads, worker_count
 from tools.bench.harness import REPOSITORY, folder_mb, show
+from tools.bench.http_store import http_store
 from tools.bench.library_ops import OTHERS, TIMED
 
 NEW_SIZES = ("333", "1000", "1999")
 SERVED_PROCESSES, RESTORED_PROCESSES = 8, 3
 TURN = "--lock"
 OPS, LAUNCHES = "tools.bench.library_ops", "tools.bench.library_launches"
-
-
-class Quiet(SimpleHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def log_message(self, *_: object) -> None:
-        pass
 
 
 class Bench:
@@ -185,10 +175,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         work = args.work or Path(temporary)
         work.mkdir(exist_ok=True)
-        with LoopbackServer(
-            functools.partial(Quiet, directory=work / "store")
-        ).running() as address:
-            bench = Bench(work, f"http://{address}")
+        with http_store(work / "store") as url:
+            bench = Bench(work, url)
             ops = [name for name in args.names if name != "launches"]
             prepared = dict(
                 zip(ops, map_in_threads(bench.prepare, ops, worker_count()), strict=True)
