@@ -129,8 +129,12 @@ def _split(text: str) -> tuple[str, ...]:
 
 
 def _stores(text: str) -> tuple[str, ...]:
-    """A password may hold a comma, so a URL runs to its last @ unless another store starts."""
-    items = re.findall(r"[^,]*://(?:(?!://|,\s*[/.~]).)*@[^,]*|[^,]+", text)
+    """A password or a query may hold a comma, and what follows it must not become a folder."""
+    same_store = r"(?!,\s*(?:[/.~]|$)|,[^,]*://)"
+    password = r"[^/@,:[]*:(?!\d+\s*[,/])(?:(?!://)[^@])*(?=@)"
+    login = rf"(?:{password})?(?:(?!://){same_store}.)*@"
+    url = rf"[^,]*://(?:{login})?[^,?]*(?:\?(?:{same_store}.)*)?"
+    items = re.findall(rf"{url}|[^,]+", text)
     return tuple(filter(None, map(str.strip, items)))
 
 

@@ -156,7 +156,12 @@ def test_with_no_home_the_cache_is_a_private_temporary_folder(monkeypatch, tmp_p
         ["http://u:a/b,c@h"],
         ["http://a", "http://u:p@b"],
         ["http://a/s", "/data/k@2"],
+        ["http://u:a,.b,~c,/d@h/s", "/data/k@2", "seed"],
+        ["http://u:a,,b@h/s", "http://u:,@h"],
+        ["http://a:80", "/data/k@2"],
+        ["http://[::1]:80", "./k@2"],
+        ["https://a/s?spr=https,http&sig=x,y", "https://b?sig=z", "./seed", "other"],
     ],
 )
-def test_a_comma_in_a_password_splits_no_store(stores):
+def test_a_comma_in_a_password_or_query_splits_no_store(stores):
     assert read_settings({"ARTIFACT_LOADER_STORES": ",".join(stores)}).stores == tuple(stores)
