@@ -93,7 +93,12 @@ def parse_device(name: object) -> Device:
         return name._replace(arch=parse_device(name.arch).arch)
     if isinstance(name, tuple | list):  # As torch.cuda.get_device_capability() gives it.
         name = ".".join(map(str, name))
-    target = parse_target(str(name))
+    return _device_named(str(name))
+
+
+@functools.lru_cache(maxsize=256)
+def _device_named(name: str) -> Device:
+    target = parse_target(name)
     return Device(str(target) if target.is_amd else target.chip)
 
 

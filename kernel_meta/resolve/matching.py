@@ -16,6 +16,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from kernel_meta.arch import Device, runnable_targets
+from kernel_meta.caching import cached_property
 from kernel_meta.columns import Column
 from kernel_meta.errors import RequestError, suggestion
 from kernel_meta.hosts import newness, unmet_needs
@@ -115,8 +116,7 @@ class Matcher:
 
     def guard_rows(self, sizes: Mapping[str, int], rows: RowSet) -> GuardRows:
         """Tests the guards of some rows. One that divides by zero or overflows does not pass."""
-        by_guard = self.fields["guard"]
-        guarded = rows & ~by_guard[""]
+        guarded = rows & self._guarded
         if not guarded:
             return GuardRows(rows, 0)
 
@@ -132,7 +132,7 @@ class Matcher:
             except KeyError:
                 return None
 
-        by_outcome = by_guard.split(guarded, passes)
+        by_outcome = self.fields["guard"].split(guarded, passes)
         return GuardRows(rows ^ guarded | by_outcome.get(True, 0), by_outcome.get(None, 0))
 
     def device_rows(self, device: Device) -> DeviceRows:
@@ -150,11 +150,15 @@ class Matcher:
             self._devices[device] = DeviceRows(by_specificity, arch, driver, host, shared, usable)
         return self._devices[device]
 
+    @cached_property
+    def _guarded(self) -> RowSet:
+        return self.everything ^ self.fields["guard"][""]
+
     def _first_tier(self, rows: RowSet, device: Device) -> RowSet:
         rows = _first_overlap(rows, self.device_rows(device).by_specificity)
         for column in self._preferred:
             rows = _first_overlap(rows, map(self.columns[column.name].__getitem__, column.prefer))
-        return rows & ~self.fields["guard"][""] or rows
+        return rows & self._guarded or rows
 
     def _size(self, name: str, value: Any) -> int:
         if name not in self.table.sizes:

@@ -546,7 +546,8 @@ def soak(threads=4, rounds=10, calls=25_000):
             readings.append(memory())
     host, device = (readings[-1] - readings[1]) / 1e6
     print(f"{threads * rounds * calls} calls; growth: host {host} MB, device {device} MB")
-    assert host < 8 and device < 8
+    # The driver counts every process's memory, so this needs the GPU to itself.
+    assert host < 8 and device < 8, f"host memory grew by {host} MB, and the GPU's by {device} MB"
 
     def forever(x):
         while True:
