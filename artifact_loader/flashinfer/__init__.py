@@ -5,7 +5,6 @@ It also has FlashInfer's layout as a source and as a target, and stand-ins for i
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -18,19 +17,14 @@ if TYPE_CHECKING:
 
 __all__ = ["CubinLoader", "get_artifact", "setup_cubin_loader"]
 
+TITLE = "FlashInfer"
 TESTED_VERSIONS = ("0.6.13", "0.7.8", "0.7.8.post1")
 
 
 def attach(catalog: Catalog) -> None:
-    version = getattr(sys.modules["flashinfer"], "__version__", "of no version")
-    if version not in TESTED_VERSIONS:
-        tested = ", ".join(TESTED_VERSIONS)
-        catalog.warn(f"FlashInfer {version} is left alone, since only {tested} can be served")
-    elif catalog.is_news("flashinfer"):
-        from artifact_loader.flashinfer.serving import serve
+    from artifact_loader.flashinfer import serving
 
-        serve(catalog)
-        catalog.prepare("flashinfer")
+    serving.serve(catalog)
 
 
 def build(notes: Sequence[Note], families: Sequence[Family], devices: Sequence[str]) -> Additions:

@@ -11,9 +11,10 @@ from pathlib import Path
 from artifact_loader.flashinfer import TESTED_VERSIONS
 from artifact_loader.flashinfer.inputs import PACKAGE, changed_files, holds_modules, read_inputs
 from artifact_loader.flashinfer.layout import is_flashinfer
+from artifact_loader.flashinfer.pins import checksums_of
 from artifact_loader.libraries import Mismatch
 from kernel_meta.errors import InputError
-from kernel_meta.importers.flashinfer.pins import CHECKSUMS, load_pins
+from kernel_meta.importers.flashinfer.pins import load_pins
 from kernel_meta.table import Table
 
 
@@ -64,5 +65,5 @@ def _of_cubins(tables: Sequence[Table], folder: Path) -> Iterator[Mismatch]:
         yield from (Mismatch(table.name, str(error), is_certain=False) for table in tables)
         return
     for table in tables:
-        if table.file(f"{table.about.get('folder')}/{CHECKSUMS}") not in pinned:
+        if checksums_of(table) not in pinned:
             yield Mismatch(table.name, "FlashInfer pins other cubins", is_certain=False)

@@ -41,7 +41,7 @@ def rewrite_pins(
         edits |= dict.fromkeys([path], *paths) if paths else {}
         for pin, target in moving.items():
             edits[pin.sha256_literal] = target[1]
-            if pin.family in old and pin.sha256 not in (_checksums_of(old[pin.family]), target[1]):
+            if pin.family in old and pin.sha256 not in (checksums_of(old[pin.family]), target[1]):
                 remarks.append(
                     f"{pin.name} was not at the manifest's pin, which the diff starts from"
                 )
@@ -59,12 +59,12 @@ def rewrite_pins(
     return Rewritten(source, remarks)
 
 
-def _checksums_of(table: Table) -> str | None:
+def checksums_of(table: Table) -> str | None:
     return table.file(f"{table.about.get('folder')}/{CHECKSUMS}")
 
 
 def _pinned_by(table: Table, where: str) -> tuple[str, str]:
-    folder, sha256 = str(table.about.get("folder")), _checksums_of(table)
+    folder, sha256 = str(table.about.get("folder")), checksums_of(table)
     if table.about.get("format") != flashinfer.FORMAT or not sha256:
         raise InputError(
             f"{where} cannot pin {table.name}, which was not imported from FlashInfer "

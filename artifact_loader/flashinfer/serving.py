@@ -18,17 +18,13 @@ from artifact_loader.files import replacing
 from artifact_loader.flashinfer import recording
 from artifact_loader.flashinfer.inputs import Build, holds_modules
 from artifact_loader.libraries import recorded
-from artifact_loader.libraries.catalog import Catalog
+from artifact_loader.libraries.catalog import UNAVAILABLE, Catalog
 from artifact_loader.runtime import modules
 from kernel_meta.arch import Device, parse_device
 from kernel_meta.errors import (
     ArtifactError,
-    IntegrityError,
     KernelNotFound,
-    StoreUnavailable,
 )
-
-_UNAVAILABLE = (StoreUnavailable, IntegrityError)
 
 
 def serve(catalog: Catalog) -> None:
@@ -117,7 +113,7 @@ class _Modules:
             if not (reason := build.difference(entry)):
                 try:
                     return self._map(entry, build)
-                except _UNAVAILABLE as error:
+                except UNAVAILABLE as error:
                     failures.append(error)
                 except ArtifactError as error:
                     reason = str(error)
@@ -132,7 +128,7 @@ class _Modules:
             try:
                 if holds_modules(family.table):
                     builds |= {(family, *e.values.values()): e for e in family.select(module=name)}
-            except _UNAVAILABLE as error:
+            except UNAVAILABLE as error:
                 failures.append(error)
         yield from sorted(
             builds.values(), key=lambda one: (one["flashinfer"] != _version(), not one["source"])
@@ -188,7 +184,7 @@ class _Files:
         def read(family: Family) -> bytes | None:
             try:
                 return family.read(sha256) if (sha256 := hash_in(family)) else None
-            except _UNAVAILABLE as error:
+            except UNAVAILABLE as error:
                 failures.append(error)
                 return None
 

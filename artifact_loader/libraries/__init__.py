@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
@@ -40,8 +41,11 @@ class Mismatch(NamedTuple):
 
 
 class Library(Protocol):
+    TITLE: str
+    TESTED_VERSIONS: Sequence[str]
+
     attach: Callable[[Catalog], None]
-    """Called once the program has imported the library."""
+    """Called once, when the program has imported a tested version of the library."""
 
     build: Callable[[Sequence[Note], Sequence[Family], Sequence[str]], Additions]
     """Takes a run's notes, the families recorded so far, and the further devices to build for."""
@@ -60,7 +64,14 @@ def install(*manifests: str | os.PathLike[str]) -> None:
 
 
 def attach(name: str) -> None:
-    library(name).attach(_catalog())
+    ours, catalog = library(name), _catalog()
+    version = getattr(sys.modules[name], "__version__", "of no version")
+    if version not in ours.TESTED_VERSIONS:
+        tested = " and ".join(", ".join(ours.TESTED_VERSIONS).rsplit(", ", 1))
+        catalog.warn(f"{ours.TITLE} {version} is left alone, since only {tested} can be served")
+    elif catalog.is_news(name):
+        ours.attach(catalog)
+        catalog.prepare(name)
 
 
 def library(name: str) -> Library:

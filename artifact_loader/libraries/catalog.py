@@ -19,8 +19,11 @@ from artifact_loader.registry import Registry
 from artifact_loader.settings import Settings
 from artifact_loader.store.verify import sha256_of
 from kernel_meta.caching import cached_property
-from kernel_meta.errors import ArtifactError, CacheError
+from kernel_meta.errors import ArtifactError, CacheError, IntegrityError, StoreUnavailable
 from kernel_meta.model import Json
+
+UNAVAILABLE = (StoreUnavailable, IntegrityError)
+"""These say that the stores could not give something, and not that it was never recorded."""
 
 
 class Note(NamedTuple):

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -14,19 +13,14 @@ if TYPE_CHECKING:
     from artifact_loader.libraries import Additions, Mismatch
     from artifact_loader.libraries.catalog import Catalog, Note
 
+TITLE = "Triton"
 TESTED_VERSIONS = ("3.6.0", "3.9.0")
 
 
 def attach(catalog: Catalog) -> None:
-    version = getattr(sys.modules["triton"], "__version__", "of no version")
-    if version not in TESTED_VERSIONS:
-        tested = " and ".join(TESTED_VERSIONS)
-        catalog.warn(f"Triton {version} is left alone, since only {tested} can be served")
-    elif catalog.is_news("triton"):
-        from artifact_loader.triton.serving import Server
+    from artifact_loader.triton.serving import Server
 
-        Server(catalog).attach()
-        catalog.prepare("triton")
+    Server(catalog).attach()
 
 
 def build(notes: Sequence[Note], families: Sequence[Family], devices: Sequence[str]) -> Additions:

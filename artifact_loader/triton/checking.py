@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from artifact_loader.family import Entry, Family
 from artifact_loader.libraries import Mismatch
+from artifact_loader.libraries.catalog import UNAVAILABLE
 from artifact_loader.triton import finding
 from artifact_loader.triton.recipes import changed_names, digest
 from artifact_loader.triton.workers import run_in_children
@@ -87,7 +88,7 @@ def _compare(
     if isinstance(now, str):
         return Mismatch(family, f"{name} is not installed: {now}")
     changed: list[str] = []
-    with contextlib.suppress(*finding.UNAVAILABLE):
+    with contextlib.suppress(*UNAVAILABLE):
         changed = changed_names(finding.read_recipe(entries[0])["functions"], now.functions)
     parts = f" ({', '.join(changed)})" if changed else ""
     return Mismatch(family, f"{name} has changed{parts}")

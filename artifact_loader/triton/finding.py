@@ -11,7 +11,7 @@ from typing import Any
 
 from artifact_loader.family import Entry
 from artifact_loader.libraries import recorded
-from artifact_loader.libraries.catalog import Catalog
+from artifact_loader.libraries.catalog import UNAVAILABLE, Catalog
 from artifact_loader.triton.recipes import (
     NOT_MEASURED,
     Wanted,
@@ -21,10 +21,8 @@ from artifact_loader.triton.recipes import (
     recipe_path,
 )
 from kernel_meta.arch import Device, driver_version_text, runs_on
-from kernel_meta.errors import IntegrityError, StoreUnavailable
 from kernel_meta.model import Json
 
-UNAVAILABLE = (StoreUnavailable, IntegrityError)
 _COMPARED = ("triton", "source", "dtypes", "constants", "warps", "options")
 # It is the distance between two values that are not both sizes: that of sizes 256 times apart.
 _UNLIKE = 8.0

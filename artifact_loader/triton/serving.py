@@ -16,7 +16,7 @@ import triton
 from triton.runtime.autotuner import Autotuner, Config, Heuristics
 from triton.runtime.jit import ConstexprFunction, JITFunction, KernelInterface
 
-from artifact_loader.libraries.catalog import Catalog, Note
+from artifact_loader.libraries.catalog import UNAVAILABLE, Catalog, Note
 from artifact_loader.runtime.gpus import CUDA, Gpu
 from artifact_loader.triton import finding
 from artifact_loader.triton.driver import defer_compiling
@@ -140,7 +140,7 @@ class Server:
                 entry = finding.find_kernel(self._catalog, device, request.wanted, request.key)
                 facts = {**options, "target": target}
                 kernel = ServedKernel(entry, request, src, facts, missed) if entry else None
-        except (Unsupported, *finding.UNAVAILABLE) as error:
+        except (Unsupported, *UNAVAILABLE) as error:
             kernel, failure = None, error
         kernel = kernel or missed()
         kernel._artifact_loader = _Origin(request, failure)
@@ -219,7 +219,7 @@ class Server:
     def _refusal(
         self, function: JITFunction, request: Request | None, failure: Exception | None
     ) -> Exception:
-        if isinstance(failure, finding.UNAVAILABLE):
+        if isinstance(failure, UNAVAILABLE):
             return failure
         if request and self._catalog.is_news((request.key, request.wanted.assumes)):
             self._note(request.wanted._replace(winner=self._tuning.state.winner))

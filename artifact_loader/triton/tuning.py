@@ -14,7 +14,7 @@ import triton
 from triton.runtime.autotuner import Autotuner, Config
 from triton.runtime.jit import JITFunction
 
-from artifact_loader.libraries.catalog import Catalog
+from artifact_loader.libraries.catalog import UNAVAILABLE, Catalog
 from artifact_loader.runtime.gpus import CUDA, Gpu
 from artifact_loader.triton import finding
 from artifact_loader.triton.driver import gpu_model
@@ -109,7 +109,7 @@ class Tuning:
                 source = self._source_of(function).digest
                 device, module = Gpu(CUDA, number).describe(), str(function.__module__)
                 winners = finding.find_winners(self._catalog, device, module, source, asked)
-        except (Unsupported, *finding.UNAVAILABLE):
+        except (Unsupported, *UNAVAILABLE):
             source, winners = "", []
 
         # What the library itself has put into the cache stands.
