@@ -1,13 +1,8 @@
 """The runner on a real GPU of compute capability 9.0 or later."""
 
-import functools
-import os
 import struct
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy
 import pytest
@@ -16,79 +11,9 @@ import torch
 from artifact_loader import runtime
 from artifact_loader.runtime import DeviceArray, torch_op
 from kernel_meta.errors import LaunchError
-from tests.support.launching import SmallFamily, compiled
+from tests.support.gpu_families import AFFINE, COUNTER, TWICE, counting, make, on_one_integer, zero
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
-
-AFFINE_CALL = """
-call.args = [
-  { name = "x", dtype = "fp32", shape = ["*count"] },
-  { name = "factor", type = "float", default = 2 },
-  { name = "shift", type = "int", default = 0 },
-  { name = "out", dtype = "fp32", shape = ["*count"], output = true },
-]
-"""
-STEP = """
-[[launch.kernels]]
-symbol = "affine"
-grid = "cdiv(count, 128)"
-block = 128
-params = ["%s", "%s", { i64 = "count" }, { f32 = "factor" }, { i32 = "shift" }]
-"""
-AFFINE = AFFINE_CALL + STEP % ("x", "out")
-TWICE = (
-    AFFINE_CALL
-    + 'launch.workspaces = [{ name = "half", bytes = "4 * count" }]'
-    + STEP % ("x", "half")
-    + STEP % ("half", "out")
-)
-COUNTER = """
-call.args = [{ name = "visits", dtype = "int32", shape = ["count"], inplace = true }]
-launch.workspaces = [{ name = "counter", bytes = "4 + count % 1000", zeroed = true }]
-[[launch.kernels]]
-symbol = "take_items"
-grid = "sm_count // 1000"
-block = 64
-params = ["visits", "counter", { i32 = "count" }]
-"""
-
-
-@functools.cache
-def cubin():
-    return compiled(Path(__file__).with_name("runner_kernels.cu").read_bytes(), arch())
-
-
-def arch():
-    return runtime.current_device().arch
-
-
-def make(text):
-    """Not yet loaded, whatever other tests have loaded."""
-    make.count = getattr(make, "count", 0) + 1
-    return SmallFamily(text, image=cubin() + bytes(make.count), arch=arch())
-
-
-def on_one_integer(symbol, params='"out"', dtype="int32", grid='"n"', **keys):
-    lines = "".join(f"{key} = {value}\n" for key, value in keys.items())
-    return make(f"""
-    call.args = [
-      {{ name = "out", dtype = "{dtype}", shape = [], inplace = true }},
-      {{ name = "n", type = "int" }},
-    ]
-    [[launch.kernels]]
-    symbol = "{symbol}"
-    grid = {grid}
-    block = 1
-    params = [{params}]
-    {lines}""").call
-
-
-def counting(count, dtype=torch.float32):
-    return torch.arange(count, dtype=dtype, device="cuda")
-
-
-def zero(*shape, dtype=torch.int32):
-    return torch.zeros(shape, dtype=dtype, device="cuda")
 
 
 @pytest.fixture(params=[True, False], ids=["graphs", "plain"])
@@ -483,74 +408,3 @@ def test_torch_compile(mode):
     for count in (100, 100, 100, 100, 300):
         x = torch.randint(100, (count,), device="cuda").float()
         assert torch.equal(model(x), 9 * (x + 1) + 2)
-
-
-def test_a_fork_after_torch_used_the_gpu_is_explained():
-    code = """
-import os, torch
-from artifact_loader import runtime
-torch.zeros(1, device="cuda")
-if os.fork() == 0:
-    try:
-        runtime.current_device()
-    except Exception as error:
-        print(error, flush=True)
-    os._exit(0)
-os.wait()
-"""
-    assert "spawn" in run_python(code)
-
-
-def test_soak():
-    assert "1000000 calls" in run_python(f"import runpy; runpy.run_path({__file__!r})['soak']()")
-
-
-def run_python(code):
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    print(done.stdout)
-    return done.stdout
-
-
-def soak(threads=4, rounds=10, calls=25_000):
-    """Ends with live graphs, and with a daemon thread in the middle of a call."""
-    import threading
-
-    affine, twice, counter = (make(text).call for text in (AFFINE, TWICE, COUNTER))
-    streams = [[torch.cuda.Stream(), torch.cuda.Stream()] for _ in range(threads)]
-    counts = [1 + at * 131 % 4000 if at % 200 < 100 else 1 + at % 4 * 999 for at in range(600)]
-
-    def work(pair):
-        for stream in pair:
-            with torch.cuda.stream(stream):
-                total, visits = zero(4001, dtype=torch.float32), zero(4001)
-                views = [(total[:count], visits[:count]) for count in counts]
-                for at in range(calls // 2 // 4):
-                    x, seen = views[at % len(views)]
-                    affine(x, 1, 1, x)
-                    twice(affine(x, 1, 2), 1, -1, out=x)
-                    counter(seen)
-                assert torch.equal(total, visits.float()) and visits[0] == calls // 2 // 4
-
-    def memory():
-        torch.cuda.synchronize()
-        resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
-        return numpy.array(
-            [resident_pages * os.sysconf("SC_PAGESIZE"), -torch.cuda.mem_get_info()[0]]
-        )
-
-    readings = []
-    with ThreadPoolExecutor(threads) as pool:
-        for _ in range(rounds):
-            list(pool.map(work, streams))
-            readings.append(memory())
-    host, device = (readings[-1] - readings[1]) / 1e6
-    print(f"{threads * rounds * calls} calls; growth: host {host} MB, device {device} MB")
-    # The driver counts every process's memory, so this needs the GPU to itself.
-    assert host < 8 and device < 8, f"host memory grew by {host} MB, and the GPU's by {device} MB"
-
-    def forever(x):
-        while True:
-            affine(x, 1, 0, x)
-
-    threading.Thread(target=forever, args=[counting(10)], daemon=True).start()
